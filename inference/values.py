@@ -74,6 +74,23 @@ class Scan(Value):
     rows: int
     columns: int
     affine: Matrix
+    modality: str = "CT"
+
+
+class Slide(Value):
+    """A whole-slide image. Its size and `microns` per pixel are those of its finest level."""
+
+    series_uid: str
+    study_uid: str
+    description: str
+    digest: str
+    width: int
+    height: int
+    microns: float
+    # None if the slide does not say.
+    stain: str | None = None
+    frozen: bool = False
+    source: Source
 
 
 class Subject(Value):
@@ -101,6 +118,7 @@ class Evidence(Value):
     features: dict[str, Feature] = {}
     refused: dict[str, str] = {}
     scan: Scan | None = None
+    slides: tuple[Slide, ...] = ()
     marks: tuple[Mark, ...] = ()
     outlines: tuple[Outline, ...] = ()
     organs: tuple[Outline, ...] = ()
