@@ -27,6 +27,8 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from inference.training.averaging import MovingAverage
+
 Network = TypeVar("Network", bound=nn.Module)
 
 # The others wait while the main process alone reads a cohort or exports a model.
@@ -54,10 +56,24 @@ class Settings:
     # Whatever shapes training but shows in neither the network, the data nor the validation loss,
     # such as a rate of modality dropout. Runs that differ in it do not share a checkpoint.
     variant: str = ""
+    # If given, the learning rate falls towards it along half a cosine, over the epochs.
+    final_learning_rate: float | None = None
+    # The decay of a moving average of the weights, which is what is validated and returned.
+    ema: float = 0
+    # Whether the untrained network competes with the epochs for the lowest validation loss.
+    untrained_counts: bool = False
 
     def __post_init__(self) -> None:
         if min(self.epochs, self.batch_size, self.patience) < 1:
             raise ValueError("epochs, batch_size and patience must each be at least 1")
+        if not 0 <= self.ema < 1:
+            raise ValueError("ema must be at least 0 and less than 1")
+
+    def learning_rate_after(self, epochs: int) -> float:
+        if self.final_learning_rate is None:
+            return self.learning_rate
+        left = (1 + math.cos(math.pi * epochs / self.epochs)) / 2
+        return self.final_learning_rate + left * (self.learning_rate - self.final_learning_rate)
 
 
 @dataclass(frozen=True)
@@ -93,11 +109,13 @@ def train(
     collate: Callable[[list[Any]], Any] = default_collate,
     work: Path | None = None,
     progress: bool = False,
+    before_epoch: Callable[[Network, float], None] | None = None,
 ) -> Trained[Network]:
     """Builds a network under the seed, and minimises `loss(network, batch)`, a batch's mean.
 
     Each epoch is saved in `work`, under a digest of the data, the settings and the untrained
     network. Many runs can therefore share a folder, and repeating a finished one trains no more.
+    `before_epoch` is given the share of the epochs that will be done once this one is.
     """
     if not len(training) or not len(validation):
         raise ValueError("training and validation each need at least one example")
@@ -114,8 +132,12 @@ def train(
         saved = _read(path)
         if saved and math.isclose(saved["untrained_loss"], untrained_loss, rel_tol=1e-6):
             run.restore(saved)
+        elif settings.untrained_counts:
+            run.keep_if_best(untrained_loss)
         task = bar.add_task("Training", total=settings.epochs, completed=len(run.losses), note="")
         while not run.finished():
+            if before_epoch is not None:
+                before_epoch(network, (len(run.losses) + 1) / settings.epochs)
             run.learn(training)
             run.record(run.validate(validation))
             if path is not None:
@@ -153,15 +175,18 @@ class _Run:
         if is_distributed():
             # A batch that lacks a modality leaves that branch without a gradient.
             self.shared = DistributedDataParallel(objective, find_unused_parameters=True)
+        self.weights = list(self.network.parameters())
         self.optimiser = torch.optim.AdamW(
-            self.network.parameters(), settings.learning_rate, weight_decay=settings.weight_decay
+            self.weights, settings.learning_rate, weight_decay=settings.weight_decay, fused=True
         )
+        self.average = MovingAverage(self.weights, settings.ema)
         self.mixed = device.type == "cuda"
         half = self.mixed and not torch.cuda.is_bf16_supported(including_emulation=False)
         self.precision = torch.float16 if half else torch.bfloat16
         self.scaler = torch.amp.GradScaler(device.type, enabled=half)
         self.losses: list[float] = []
         self.best: dict[str, Tensor] = {}
+        self.best_loss, self.best_epoch = math.inf, 0
 
     def learn(self, examples: Examples) -> None:
         # Each epoch has seeds of its own, so a checkpoint need hold no generator's state.
@@ -171,6 +196,8 @@ class _Run:
         # Every process must take as many steps as the others, if need be by repeating an example.
         count = math.ceil(len(order) / (self.settings.batch_size * _processes())) * _processes()
         order = np.resize(order, max(len(order), count))
+        for group in self.optimiser.param_groups:
+            group["lr"] = self.settings.learning_rate_after(epoch - 1)
         self.shared.train()
         for _, batch in self._share(examples, order.tolist(), count):
             with torch.autocast(self.device.type, self.precision, enabled=self.mixed):
@@ -178,9 +205,10 @@ class _Run:
             self.optimiser.zero_grad()
             torch.autograd.backward(self.scaler.scale(loss))
             self.scaler.unscale_(self.optimiser)
-            nn.utils.clip_grad_norm_(self.network.parameters(), self.settings.max_gradient_norm)
+            nn.utils.clip_grad_norm_(self.weights, self.settings.max_gradient_norm, foreach=True)
             self.scaler.step(self.optimiser)
             self.scaler.update()
+            self.average.update()
         if is_distributed():
             # Gradients are shared, but each process gathers batch statistics of its own.
             for buffer in self.network.buffers():
@@ -192,7 +220,7 @@ class _Run:
         self.objective.eval()
         count = math.ceil(len(examples) / self.settings.batch_size)
         total = torch.zeros((), dtype=torch.float64, device=self.device)
-        with torch.no_grad():
+        with torch.no_grad(), self.average.applied():
             for size, batch in self._share(examples, list(range(len(examples))), count):
                 total += size * self.objective(batch).double()
         if is_distributed():
@@ -213,13 +241,18 @@ class _Run:
                 f"the validation loss is {loss} after epoch {len(self.losses) + 1}; "
                 "look for missing values in the data, or lower the learning rate"
             )
-        if loss < min(self.losses, default=math.inf):
-            weights = self.network.state_dict()
-            self.best = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
         self.losses.append(loss)
+        self.keep_if_best(loss)
+
+    def keep_if_best(self, loss: float) -> None:
+        if loss < self.best_loss:
+            self.best_loss, self.best_epoch = loss, len(self.losses)
+            with self.average.applied():
+                weights = self.network.state_dict()
+                self.best = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
 
     def finished(self) -> bool:
-        since_best = len(self.losses) - 1 - int(np.argmin(self.losses)) if self.losses else 0
+        since_best = len(self.losses) - self.best_epoch
         return len(self.losses) >= self.settings.epochs or since_best >= self.settings.patience
 
     def state(self) -> dict[str, Any]:
@@ -228,7 +261,8 @@ class _Run:
             "optimiser": self.optimiser.state_dict(),
             "scaler": self.scaler.state_dict(),
             "losses": self.losses,
-            "best": self.best,
+            "average": self.average.state(),
+            "best": (self.best, self.best_loss, self.best_epoch),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -236,7 +270,9 @@ class _Run:
         self.optimiser.load_state_dict(state["optimiser"])
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-        self.losses, self.best = state["losses"], state["best"]
+        self.average.restore(state["average"])
+        self.losses = state["losses"]
+        self.best, self.best_loss, self.best_epoch = state["best"]
 
 
 def _moved(batch: Any, device: torch.device) -> Any:

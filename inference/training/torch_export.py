@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import MappingProxyType
 
 import onnx
 import torch
@@ -14,20 +15,32 @@ _OPSET = 18
 _IR_VERSION = 10
 
 
-def export(network: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> bytes:
-    """Takes an example of each input, in the order of `forward`, with the batch axis first."""
+def export(
+    network: nn.Module,
+    inputs: Mapping[str, Tensor],
+    outputs: Sequence[str],
+    free: Mapping[str, Sequence[int]] = MappingProxyType({}),
+) -> bytes:
+    """Takes an example of each input, in the order of `forward`, with the batch axis first.
+
+    `free` gives the further axes of an input that may have any length, such as a bag's.
+    """
     if any(module.training for module in network.modules()):
         raise ValueError("the network must be set to evaluate before it is exported")
-    # The exporter takes an axis of length one to be fixed.
-    examples = tuple(torch.cat([example[:1]] * 2) for example in inputs.values())
-    batch = torch.export.Dim("batch")
+    if unknown := free.keys() - inputs.keys():
+        raise ValueError(f"{min(unknown)} has free axes, but is not an input")
+    axes = {
+        name: {0: "batch"} | {axis: f"{name}_{axis}" for axis in free.get(name, ())}
+        for name in inputs
+    }
+    examples = tuple(_stretched(example[:1], axes[name]) for name, example in inputs.items())
     with _quiet():
         program = torch.onnx.export(
             _with_biases(network),
             examples,
             input_names=list(inputs),
             output_names=list(outputs),
-            dynamic_shapes=tuple({0: batch} for _ in examples),
+            dynamic_shapes=tuple(axes.values()),
             opset_version=_OPSET,
             # Folding batch norm would lose parameters, and the file is the weights' only copy.
             optimize=False,
@@ -41,6 +54,14 @@ def export(network: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[s
     model.ir_version = _IR_VERSION
     onnx.checker.check_model(model)
     return model.SerializeToString()
+
+
+def _stretched(example: Tensor, axes: Iterable[int]) -> Tensor:
+    """The exporter takes an axis of length one to be fixed."""
+    for axis in axes:
+        if example.shape[axis] == 1:
+            example = torch.cat([example] * 2, axis)
+    return example
 
 
 def _with_biases(network: nn.Module) -> nn.Module:
