@@ -1,0 +1,52 @@
+"""A Vision Transformer (Dosovitskiy et al., 2021) that describes a slide's tile."""
+
+import torch
+from torch import Tensor, nn
+
+# ImageNet's, which most published weights expect.
+_MEAN = (0.485, 0.456, 0.406)
+_DEVIATION = (0.229, 0.224, 0.225)
+
+
+class TileEncoder(nn.Module):
+    """Takes RGB tiles (tiles, size, size, 3), from 0 to 255, to class tokens (tiles, width)."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(
+        self, size: int = 224, patch: int = 16, width: int = 768, depth: int = 12, heads: int = 12
+    ) -> None:
+        super().__init__()
+        if size % patch or width % heads:
+            raise ValueError("size must be a multiple of patch, and width of heads")
+        self.size, self.width, self.heads = size, width, heads
+        self.register_buffer("mean", torch.tensor(_MEAN))
+        self.register_buffer("deviation", torch.tensor(_DEVIATION))
+        self.patches = nn.Conv2d(3, width, patch, stride=patch)
+        self.class_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
+        self.positions = nn.Parameter(0.02 * torch.randn(1, 1 + (size // patch) ** 2, width))
+        self.blocks = nn.Sequential(*(_block(width, heads) for _ in range(depth)))
+        self.norm = nn.LayerNorm(width, eps=1e-6)
+
+    def extra_repr(self) -> str:
+        return f"heads={self.heads}"
+
+    def forward(self, tiles: Tensor) -> Tensor:
+        standard = (tiles.float() / 255 - self.mean) / self.deviation
+        patches = self.patches(standard.permute(0, 3, 1, 2)).flatten(2).transpose(1, 2)
+        tokens = torch.cat([self.class_token.expand(tiles.shape[0], -1, -1), patches], dim=1)
+        return self.norm(self.blocks(tokens + self.positions)[:, 0])
+
+
+def _block(width: int, heads: int) -> nn.Module:
+    return nn.TransformerEncoderLayer(
+        width,
+        heads,
+        4 * width,
+        dropout=0,
+        activation="gelu",
+        layer_norm_eps=1e-6,
+        batch_first=True,
+        norm_first=True,
+    )
