@@ -10,6 +10,7 @@ from pydicom import Dataset, config
 from pydicom.multival import MultiValue
 from pydicom.uid import KeyObjectSelectionDocumentStorage
 
+from gateway.dicom.layers import Layer, read_layer
 from gateway.fhir.elements import Coding, Concept
 from inference.values import Value
 
@@ -50,6 +51,7 @@ class Header(Value):
     frame_of_reference: str = ""
     plane: Plane | None = None
     specimen: Concept | None = None
+    layer: Layer | None = None
     synthetic: bool = False
     ours: bool = False
     rejects: tuple[str, ...] = ()
@@ -82,6 +84,7 @@ def read_header(dataset: Dataset) -> Header:
         frame_of_reference=text(dataset, "FrameOfReferenceUID"),
         plane=_plane(dataset),
         specimen=_specimen(dataset),
+        layer=read_layer(dataset),
         synthetic=text(dataset, "SyntheticData") == "YES",
         ours=text(dataset, "Manufacturer") == MANUFACTURER,
         rejects=_rejects(dataset),

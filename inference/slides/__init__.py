@@ -1,0 +1,1 @@
+"""From a whole-slide image to normalised tiles of tissue, for any pathology network."""

@@ -1,0 +1,69 @@
+"""Stain normalisation after Macenko et al., ISBI 2009, with one estimate for a whole slide."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from inference.errors import NotScored
+from inference.geometry import Array
+
+# The light, and the target's stains and concentrations, are those of the method's usual
+# implementation (github.com/mitkovetta/staining-normalization). Columns: haematoxylin, eosin.
+LIGHT = 240
+TARGET_STAINS = np.array([[0.5626, 0.2159], [0.7201, 0.8012], [0.4062, 0.5581]])
+TARGET_PEAKS = np.array([1.9705, 1.0308])
+_ALPHA, _BETA = 1, 0.15
+_LEAST_PIXELS = 500
+_LEAST_DEGREES = 3
+_LEAST_PEAK = 0.05
+_DENSITY = -np.log((np.arange(256) + 1) / LIGHT)
+
+
+@dataclass(frozen=True)
+class Stains:
+    """A slide's two stains in optical density, and the 99th percentile of each one's amount."""
+
+    vectors: Array
+    peaks: Array
+
+    @classmethod
+    def estimate(cls, pixels: Array) -> Self:
+        """`pixels` is uint8 [N, 3]. Raises `NotScored` unless they show two stains."""
+        density = _DENSITY[pixels]
+        stained = density[(density >= _BETA).all(axis=1)]
+        if len(stained) < _LEAST_PIXELS:
+            raise NotScored("the slide's stains cannot be estimated: it is too faint")
+        plane = np.linalg.eigh(np.cov(stained.T))[1][:, :0:-1]
+        flat = stained @ plane
+        # Measured from the mean colour, no angle is near the jump from -180 to 180 degrees.
+        middle = complex(*flat.mean(axis=0))
+        angles = np.angle((flat[:, 0] + 1j * flat[:, 1]) * middle.conjugate())
+        ends = np.percentile(angles, (_ALPHA, 100 - _ALPHA)) + np.angle(middle)
+        if np.degrees(ends[1] - ends[0]) < _LEAST_DEGREES:
+            raise NotScored("the slide's stains cannot be estimated: it shows only one colour")
+        vectors = plane @ np.array([np.cos(ends), np.sin(ends)])
+        # Haematoxylin absorbs more red than eosin does.
+        vectors = vectors[:, np.argsort(-vectors[0])]
+        peaks = np.percentile(density @ np.linalg.pinv(vectors).T, 99, axis=0)
+        if peaks.min() < _LEAST_PEAK or vectors.sum(axis=0).min() <= 0:
+            raise NotScored("the slide's stains cannot be estimated: one of the two is missing")
+        return cls(vectors, peaks)
+
+
+class Normaliser:
+    """Unmixing, scaling and mixing again are together one 3 x 3 matrix in optical density."""
+
+    def __init__(self, stains: Stains) -> None:
+        matrix = TARGET_STAINS * (TARGET_PEAKS / stains.peaks) @ np.linalg.pinv(stains.vectors)
+        self._matrix = np.ascontiguousarray(matrix.T, np.float32)
+
+    def __call__(self, pixels: Array) -> Array:
+        """Fastest on one tile at a time, which stays in the processor's cache."""
+        light = pixels.reshape(-1, 3).astype(np.float32)
+        light += 1
+        light *= 1 / LIGHT
+        mixed = np.matmul(np.log(light, out=light), self._matrix)
+        mixed += np.float32(np.log(LIGHT))
+        np.clip(mixed, -20, np.float32(np.log(255.25)), out=mixed)
+        return np.exp(mixed, out=mixed).astype(np.uint8).reshape(pixels.shape)
