@@ -7,11 +7,12 @@ wide view. So the patch starts narrow, moves to the lesion's middle, and widens 
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 from scipy import ndimage
 
@@ -75,18 +76,27 @@ class Segmented:
 
 
 @dataclass(frozen=True)
-class _Piece:
+class Piece:
     mask: Mask
     # How far it reaches towards the patch's border: 0 is the centre, 1 the border.
     extent: float
     leaves_volume: bool
 
+    @property
+    def cut_off(self) -> bool:
+        return self.extent >= 1 or self.leaves_volume
+
+
+def centred_affine(centre: Point, spacing_mm: ArrayLike, shape: Sequence[int]) -> Array:
+    """Of a block around `centre` that is indexed (head, posterior, left)."""
+    affine = np.eye(4)
+    affine[:3, :3] = np.diag(np.asarray(spacing_mm))[::-1]
+    affine[:3, 3] = centre
+    return shifted(affine, -(np.array(shape) - 1) / 2)
+
 
 def patch_affine(centre: Point, spec: PatchSpec, zoom: float = 1.0) -> Array:
-    affine = np.eye(4)
-    affine[:3, :3] = np.diag(np.multiply(spec.spacing_mm, zoom))[::-1]
-    affine[:3, 3] = centre
-    return shifted(affine, -(np.array(spec.shape) - 1) / 2)
+    return centred_affine(centre, np.multiply(spec.spacing_mm, zoom), spec.shape)
 
 
 def resample(volume: Volume, affine: Array, shape: tuple[int, ...], outside: float) -> Array:
@@ -116,11 +126,11 @@ def segment(volume: Volume, centre: Point, spec: PatchSpec, run: Run) -> Segment
     `run` takes a batch of `sample_patch` inputs to probabilities, (batch, 1, *spec.shape).
     """
 
-    def look(middle: Point, zoom: float) -> _Piece | None:
+    def look(middle: Point, zoom: float) -> Piece | None:
         probability = _predict(sample_patch(volume, middle, spec, zoom), run)
-        return _piece_at(
-            centre, Volume(probability, patch_affine(middle, spec, zoom)), volume, spec
-        )
+        answer = Volume(probability, patch_affine(middle, spec, zoom))
+        shape = volume.voxels.shape
+        return piece_at(centre, answer, volume.affine, shape, spec.threshold, spec.snap_mm)
 
     piece = look(centre, spec.zooms[0])
     if piece is None:
@@ -133,7 +143,7 @@ def segment(volume: Volume, centre: Point, spec: PatchSpec, run: Run) -> Segment
             level += 1
         elif math.dist(before, middle) < _SETTLED_MM:
             break
-    return Segmented(mask=piece.mask, cut_off=piece.extent >= 1 or piece.leaves_volume)
+    return Segmented(mask=piece.mask, cut_off=piece.cut_off)
 
 
 def _predict(patch: Array, run: Run) -> Array:
@@ -151,34 +161,44 @@ def _middle(mask: Mask, mark: Point, spec: PatchSpec) -> Point:
     return x, y, z
 
 
-def _piece_at(mark: Point, probability: Volume, volume: Volume, spec: PatchSpec) -> _Piece | None:
-    start, stop = _box_under(probability, volume)
+def piece_at(
+    mark: Point,
+    probability: Volume,
+    grid: ArrayLike,
+    shape: ArrayLike,
+    threshold: float,
+    snap_mm: float,
+) -> Piece | None:
+    """The connected piece nearest to the mark, on the voxels of the affine `grid`."""
+    start, stop = box_under(probability.affine, probability.voxels.shape, grid, shape)
     if (stop <= start).any():
         return None
-    affine = shifted(volume.affine, start)
-    inside = resample(probability, affine, tuple(stop - start), 0.0) >= spec.threshold
+    affine = shifted(grid, start)
+    inside = resample(probability, affine, tuple(stop - start), 0.0) >= threshold
     indices = np.argwhere(inside)
     distances = np.linalg.norm(transform(affine, indices) - mark, axis=1)
-    if not (distances <= spec.snap_mm).any():
+    if not (distances <= snap_mm).any():
         return None
     labels, _ = ndimage.label(inside, _NEIGHBOURS)
-    piece = labels == labels[tuple(indices[distances.argmin()])]
+    mask = Mask.pack(labels == labels[tuple(indices[distances.argmin()])], affine)
 
     # The lesion is known to end only where the next voxel was looked at too.
-    rim = np.argwhere(ndimage.binary_dilation(np.pad(piece, 1))) - 1
-    half = (np.array(spec.shape) - 1) / 2
-    from_centre = to_index(probability.affine, transform(affine, rim)) - half
-    return _Piece(
-        mask=Mask.pack(piece, affine),
-        extent=float(np.abs(from_centre / half).max()),
-        leaves_volume=bool(((rim + start < 0) | (rim + start >= volume.voxels.shape)).any()),
+    rim = transform(mask.affine, np.argwhere(ndimage.binary_dilation(np.pad(mask.voxels(), 1))) - 1)
+    half = (np.array(probability.voxels.shape) - 1) / 2
+    on_grid = np.rint(to_index(grid, rim))
+    return Piece(
+        mask=mask,
+        extent=float(np.abs(to_index(probability.affine, rim) / half - 1).max()),
+        leaves_volume=bool(((on_grid < 0) | (on_grid >= np.asarray(shape))).any()),
     )
 
 
-def _box_under(patch: Volume, volume: Volume) -> tuple[Array, Array]:
-    """Where the block of the volume's voxels that holds the patch starts and stops."""
-    corners = list(itertools.product(*((0, size - 1) for size in patch.voxels.shape)))
-    indices = to_index(volume.affine, transform(patch.affine, corners))
+def box_under(
+    patch: ArrayLike, patch_shape: Sequence[int], grid: ArrayLike, shape: ArrayLike
+) -> tuple[Array, Array]:
+    """Where the block of the grid's voxels that holds the patch starts and stops."""
+    corners = list(itertools.product(*((0, size - 1) for size in patch_shape)))
+    indices = to_index(grid, transform(patch, corners))
     start = np.maximum(np.floor(indices.min(axis=0)), 0)
-    stop = np.minimum(np.ceil(indices.max(axis=0)) + 1, volume.voxels.shape)
+    stop = np.minimum(np.ceil(indices.max(axis=0)) + 1, shape)
     return start.astype(int), stop.astype(int)

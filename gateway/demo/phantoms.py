@@ -12,11 +12,13 @@ from pydicom.sr.coding import Code
 from pydicom.uid import UID, CTImageStorage, ExplicitVRLittleEndian, generate_uid
 from scipy import ndimage
 
+from gateway.dicom.sources import Sources
 from gateway.dicom.writing import FINDINGS
 from inference.geometry import Array, Point, to_index, transform
 
 MAKER = "Phantom generator"
 KIDNEY, LUNG = Code("64033007", "SCT", "Kidney"), Code("39607008", "SCT", "Lung")
+PROSTATE, BLADDER = Code("41216001", "SCT", "Prostate"), Code("89837001", "SCT", "Bladder")
 
 
 def _uid() -> UID:
@@ -47,13 +49,20 @@ class Grid:
 
 @dataclass(frozen=True)
 class Phantom:
+    """`slices` holds an image for each slice, or one image with a frame for each."""
+
     grid: Grid
     slices: list[Dataset]
     lesions: list[Array] = field(default_factory=list)
 
 
 def abdomen(
-    patient: dict[str, Any], tumours: Sequence[tuple[Point, float]], grid: Grid | None = None
+    patient: dict[str, Any],
+    tumours: Sequence[tuple[Point, float]],
+    grid: Grid | None = None,
+    *,
+    tumour_hu: float = 80,
+    seed: int = 0,
 ) -> Phantom:
     """`patient` holds DICOM attributes; each tumour is a centre and a diameter in millimetres."""
     grid = grid or Grid((24, 128, 128), (5, 2.5, 2.5))
@@ -62,9 +71,9 @@ def abdomen(
         voxels[grid.ellipsoid((x, 30, 0), (25, 28, 52))] = 160
     lesions = [grid.ellipsoid(centre, (size / 2,) * 3) for centre, size in tumours]
     for lesion in lesions:
-        voxels[lesion] = 80
+        voxels[lesion] = tumour_hu
     return Phantom(
-        grid, ct_series(voxels, grid, {"BodyPartExamined": "ABDOMEN", **patient}), lesions
+        grid, ct_series(voxels, grid, {"BodyPartExamined": "ABDOMEN", **patient}, seed), lesions
     )
 
 
@@ -80,8 +89,22 @@ def chest(patient: dict[str, Any], nodules: Sequence[tuple[Point, float]]) -> Ph
     return Phantom(grid, ct_series(voxels, grid, {"BodyPartExamined": "CHEST", **patient}), lesions)
 
 
-def ct_series(hounsfield: Array, grid: Grid, attributes: dict[str, Any]) -> list[Dataset]:
-    noisy = hounsfield + np.random.default_rng(0).normal(0, 12, hounsfield.shape)
+def ct_series(
+    hounsfield: Array, grid: Grid, attributes: dict[str, Any], seed: int = 0
+) -> list[Dataset]:
+    noisy = hounsfield + np.random.default_rng(seed).normal(0, 12, hounsfield.shape)
+    ct = {
+        "SOPClassUID": CTImageStorage,
+        "Modality": "CT",
+        "KVP": "",
+        "RescaleSlope": 1,
+        "RescaleIntercept": -1024,
+    }
+    return series(noisy + 1024, grid, ct | attributes)
+
+
+def series(stored: Array, grid: Grid, attributes: dict[str, Any]) -> list[Dataset]:
+    """One image of 12 bits for each slice. `attributes` must give the class and the modality."""
     blank = (
         "PatientBirthDate",
         "PatientSex",
@@ -89,11 +112,7 @@ def ct_series(hounsfield: Array, grid: Grid, attributes: dict[str, Any]) -> list
         "StudyID",
         "ReferringPhysicianName",
     )
-    shared = dict.fromkeys(
-        (*blank, "PositionReferenceIndicator", "KVP", "AcquisitionNumber"), ""
-    ) | {
-        "SOPClassUID": CTImageStorage,
-        "Modality": "CT",
+    shared = dict.fromkeys((*blank, "PositionReferenceIndicator", "AcquisitionNumber"), "") | {
         "Manufacturer": MAKER,
         "SyntheticData": "YES",
         "PatientName": "Generated^Phantom",
@@ -108,17 +127,15 @@ def ct_series(hounsfield: Array, grid: Grid, attributes: dict[str, Any]) -> list
         "ImageOrientationPatient": [1, 0, 0, 0, 1, 0],
         "PixelSpacing": list(grid.spacing[1:]),
         "SliceThickness": grid.spacing[0],
-        "RescaleSlope": 1,
-        "RescaleIntercept": -1024,
     }
     slices = []
-    for index, plane in enumerate(noisy):
+    for index, plane in enumerate(stored):
         dataset = Dataset()
         dataset.file_meta = FileMetaDataset()
         dataset.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
         for keyword, value in (shared | attributes).items():
             setattr(dataset, keyword, value)
-        dataset.set_pixel_data((plane + 1024).clip(0, 4095).astype(np.uint16), "MONOCHROME2", 12)
+        dataset.set_pixel_data(plane.clip(0, 4095).astype(np.uint16), "MONOCHROME2", 12)
         dataset.SOPInstanceUID = dataset.file_meta.MediaStorageSOPInstanceUID = _uid()
         dataset.InstanceNumber = index + 1
         dataset.ImagePositionPatient = transform(grid.affine, (index, 0, 0)).round(4).tolist()
@@ -137,7 +154,7 @@ def _derived(number: int) -> dict[str, Any]:
     }
 
 
-def outline(phantom: Phantom, finding: Code = FINDINGS["tumour"]) -> Dataset:
+def outline(phantom: Phantom, finding: Code = FINDINGS["tumour"], site: Code = KIDNEY) -> Dataset:
     """All the phantom's lesions, in one segment."""
     description = hd.seg.SegmentDescription(
         segment_number=1,
@@ -145,10 +162,11 @@ def outline(phantom: Phantom, finding: Code = FINDINGS["tumour"]) -> Dataset:
         segmented_property_category=Code("49755003", "SCT", "Morphologically Abnormal Structure"),
         segmented_property_type=finding,
         algorithm_type=hd.seg.SegmentAlgorithmTypeValues.MANUAL,
-        anatomic_regions=[KIDNEY],
+        anatomic_regions=[site],
     )
+    sources = Sources.whole(phantom.slices)
     segmentation = hd.seg.Segmentation(
-        phantom.slices,
+        sources.images,
         np.any(phantom.lesions, axis=0),
         hd.seg.SegmentationTypeValues.BINARY,
         [description],
@@ -157,6 +175,7 @@ def outline(phantom: Phantom, finding: Code = FINDINGS["tumour"]) -> Dataset:
         device_serial_number="1",
         **_derived(2),
     )
+    sources.cite(segmentation)
     segmentation.SyntheticData = "YES"
     return segmentation
 
@@ -166,11 +185,12 @@ def mark(
 ) -> Dataset:
     """One point, or the two ends of a line on one slice."""
     indices = to_index(phantom.grid.affine, points)
-    image = phantom.slices[round(indices[0, 0])]
+    index, frames = round(indices[0, 0]), "NumberOfFrames" in phantom.slices[0]
+    image = phantom.slices[0 if frames else index]
     region = hd.sr.ImageRegion(
         hd.sr.GraphicTypeValues.POINT if len(points) == 1 else hd.sr.GraphicTypeValues.POLYLINE,
         indices[:, :0:-1] + 0.5,
-        hd.sr.SourceImageForRegion.from_source_image(image),
+        hd.sr.SourceImageForRegion.from_source_image(image, [index + 1] if frames else None),
     )
     group = hd.sr.PlanarROIMeasurementsAndQualitativeEvaluations(
         hd.sr.TrackingIdentifier(_uid(), finding.meaning),

@@ -7,6 +7,7 @@ from pydicom import Dataset
 from pydicom.sr.coding import Code
 
 from gateway.dicom import seg, sr
+from gateway.dicom.slices import instance_uid
 from gateway.dicom.studies import Study
 from gateway.dicom.writing import encode
 from gateway.edition import Edition
@@ -40,7 +41,7 @@ def render(
     elif study and not edition.withdrawn:
         cited = {source.reference for used in basis.used for source in used.sources}
         first = (
-            study.instances[scan.slices[0]]
+            study.instances[instance_uid(scan.slices[0])]
             if scan
             else (study.images or [*study.instances.values()])[0]
         )

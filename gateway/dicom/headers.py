@@ -82,7 +82,7 @@ def read_header(dataset: Dataset) -> Header:
         body_part=text(dataset, "BodyPartExamined"),
         localizer="LOCALIZER" in values(dataset, "ImageType"),
         frame_of_reference=text(dataset, "FrameOfReferenceUID"),
-        plane=_plane(dataset),
+        plane=plane_of(dataset),
         specimen=_specimen(dataset),
         layer=read_layer(dataset),
         synthetic=text(dataset, "SyntheticData") == "YES",
@@ -143,7 +143,7 @@ def _issuer_uri(dataset: Dataset) -> str:
     return ""
 
 
-def _plane(dataset: Dataset) -> Plane | None:
+def plane_of(dataset: Dataset) -> Plane | None:
     keywords = {
         "position": "ImagePositionPatient",
         "orientation": "ImageOrientationPatient",

@@ -9,6 +9,7 @@ from pydicom import Dataset
 
 from gateway.dicom.headers import concept, nested, text
 from gateway.dicom.series import plane_affine
+from gateway.dicom.slices import Slice, placed
 from gateway.dicom.studies import Instance, Study
 from gateway.fhir.elements import Concept
 from inference.geometry import Point, transform
@@ -38,6 +39,8 @@ class Drawing:
     image: str
     frame: str
     short_axis: bool
+    # Of a multi-frame image.
+    frame_number: int | None = None
 
 
 @dataclass(frozen=True)
@@ -66,16 +69,24 @@ def drawings(study: Study) -> tuple[list[tuple[Instance, Drawing]], list[str]]:
     return longest, unread
 
 
+def drawn_on(study: Study, drawing: Drawing) -> Slice | None:
+    """None if the image is absent or has no place in space, or the frame is not named."""
+    image = study.instances.get(drawing.image)
+    slices = placed(image) if image else ()
+    if len(slices) == 1 and slices[0].frame is None:
+        return slices[0]
+    return next((one for one in slices if one.frame == drawing.frame_number), None)
+
+
 def locate(study: Study, drawing: Drawing) -> tuple[Point, ...]:
     """Its points in patient space; none while the image that it was drawn on is absent."""
     points = np.array(drawing.coordinates)
     if drawing.image:
-        image = study.instances.get(drawing.image)
-        if image is None or image.header.plane is None:
+        if (image := drawn_on(study, drawing)) is None:
             return ()
         # SCOORD is column then row, and (0.5, 0.5) is the centre of the first pixel.
         indices = [(0, row - 0.5, column - 0.5) for column, row in points]
-        points = transform(plane_affine(image.header.plane), indices)
+        points = transform(plane_affine(image.plane), indices)
     return tuple((x, y, z) for x, y, z in points.round(3).tolist())
 
 
@@ -122,6 +133,7 @@ def _drawing(group: Dataset, untracked: str) -> Drawing:
     shapes = [item for item in (*(_walk(length) if length else ()), *items) if _is_mark(item)]
     shape = shapes[0] if shapes else Dataset()
     image = next(iter(nested(shape, "ReferencedSOPInstanceUID")), "")
+    number = str(next(iter(nested(shape, "ReferencedFrameNumber")), ""))
     label = " ".join(text(item, "TextValue") for item in named(_TRACKING_ID))
     points = np.reshape(shape.get("GraphicData", []), (-1, 2 if image else 3))
     if not np.isfinite(points).all():
@@ -135,6 +147,7 @@ def _drawing(group: Dataset, untracked: str) -> Drawing:
         image=str(image),
         frame=text(shape, "ReferencedFrameOfReferenceUID"),
         short_axis=length is None and bool(named(_SHORT_AXIS)),
+        frame_number=int(number) if number.isdigit() else None,
     )
 
 

@@ -18,11 +18,14 @@ class Segment:
     finding: Concept
     site: Concept
     written: str
+    # The series that the segmentation names as its sources.
+    series: frozenset[str]
 
 
 @lru_cache(maxsize=1024)
 def segments(instance: Instance) -> tuple[Segment, ...]:
     dataset = instance.attributes()
+    referenced = dataset.get("ReferencedSeriesSequence") or ()
     described = []
     for item in dataset.SegmentSequence:
         sites = [
@@ -43,6 +46,7 @@ def segments(instance: Instance) -> tuple[Segment, ...]:
                 ),
                 site=concept(*sites),
                 written=text(dataset, "ContentDate") + text(dataset, "ContentTime"),
+                series=frozenset(text(series, "SeriesInstanceUID") for series in referenced),
             )
         )
     return tuple(described)

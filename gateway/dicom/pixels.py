@@ -27,8 +27,9 @@ def decode_frame(source: bytes, runner: Any) -> bytes:
     return frame.tobytes()
 
 
-def decode(dataset: Dataset) -> Array:
-    return pixel_array(dataset)
+def decode(dataset: Dataset, frame: int | None = None) -> Array:
+    """All frames, or the one with this number, counted from 1."""
+    return pixel_array(dataset, index=None if frame is None else frame - 1)
 
 
 for _syntax in DECODER_DEPENDENCIES:

@@ -5,11 +5,13 @@ import numpy as np
 from pydicom.sr.coding import Code
 
 from gateway.dicom.headers import MANUFACTURER
+from gateway.dicom.sources import Sources
 from gateway.dicom.studies import Study
-from gateway.dicom.writing import FINDINGS, SIDES, identification, template
+from gateway.dicom.writing import FINDINGS, SIDES, identification
 from gateway.edition import Edition, lesion
 from inference.geometry import to_index
 from inference.values import Finding, Scan
+from inference.volumes import slice_spacing_mm
 
 _ORGAN = Code("91723000", "SCT", "Anatomical Structure")
 _LESION = Code("49755003", "SCT", "Morphologically Abnormal Structure")
@@ -29,26 +31,25 @@ def segmentation(
     ]
     filled = np.concatenate(voxels)[:, 0]
     start, stop = max(filled.min() - 1, 0), filled.max() + 2
-    sources = [study.instances[uid].attributes() for uid in scan.slices[start:stop]]
-    labels = np.zeros((len(sources), scan.rows, scan.columns), np.min_scalar_type(len(findings)))
+    sources = Sources.named(study, scan.slices[start:stop])
+    shape = (len(sources.images), scan.rows, scan.columns)
+    labels = np.zeros(shape, np.min_scalar_type(len(findings)))
     for number, indices in enumerate(voxels, start=1):
         labels[indices[:, 0] - start, indices[:, 1], indices[:, 2]] = number
-    axes = np.asarray(scan.affine)[:3, :3]
-    spacing = round(float(1 / np.linalg.norm(np.linalg.inv(axes)[0])), 6)
-    return hd.seg.Segmentation(
-        source_images=[template(source) for source in sources],
+    sources.set_spacing(slice_spacing_mm(scan))
+    written = hd.seg.Segmentation(
+        source_images=sources.images,
         pixel_array=labels,
         segmentation_type=hd.seg.SegmentationTypeValues.BINARY,
         segment_descriptions=[
             _describe(edition, number, finding, organ) for number, finding in enumerate(findings, 1)
         ],
-        pixel_measures=hd.PixelMeasuresSequence(
-            sources[0].PixelSpacing, slice_thickness=spacing, spacing_between_slices=spacing
-        ),
         content_label="ONCOGATE",
         content_description="Decision support for research use",
         **identification(edition, "SEG"),
     )
+    sources.cite(written)
+    return written
 
 
 def _describe(

@@ -1,14 +1,16 @@
 """Stacks a series into a volume, or names the reason why it cannot."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
-from pydicom import dcmread
-from pydicom.uid import CTImageStorage
+from pydicom import Dataset, dcmread
 
+from gateway.dicom.acquisition import b_value, require_hounsfield
 from gateway.dicom.headers import Plane
 from gateway.dicom.pixels import decode
+from gateway.dicom.slices import MODALITIES, Slice, frame_number, group, instance_uid, slices_of
 from gateway.dicom.studies import Instance, Study
 from inference.errors import NotScored, Waiting
 from inference.geometry import Array, as_matrix
@@ -33,11 +35,15 @@ def plane_affine(plane: Plane, step: Array | None = None) -> Array:
 def stack(series: Sequence[Instance]) -> Scan:
     """Order and spacing come from positions, never from InstanceNumber or SliceThickness."""
     images = [instance for instance in series if not instance.header.localizer]
-    if any(instance.header.sop_class != CTImageStorage for instance in images):
-        raise NotScored("the series is not single-frame CT")
-    planes = [instance.header.plane for instance in images if instance.header.plane]
-    if len(planes) < len(images):
-        raise NotScored("a slice of the series has no usable position, direction or spacing")
+    slices = [one for instance in images for one in slices_of(instance)]
+    modalities = {MODALITIES[instance.header.sop_class] for instance in images}
+    if len(modalities) > 1:
+        raise NotScored("the series mixes modalities")
+    if len({one.frame_of_reference for one in slices}) > 1:
+        raise NotScored("the slices of the series lie in different frames of reference")
+    if modalities == {"MR"}:
+        slices = _highest_b_value(slices)
+    planes = [one.plane for one in slices]
     if len(planes) < 2:
         raise Waiting("awaiting the rest of the series")
     grids = np.array([(*p.orientation, *p.spacing, p.rows, p.columns) for p in planes])
@@ -57,40 +63,78 @@ def stack(series: Sequence[Instance]) -> Scan:
     if np.abs(positions - even).max() > _TOLERANCE_MM:
         raise NotScored("the slices of the series are unevenly spaced")
 
-    headers = [images[index].header for index in order]
+    slices = [slices[index] for index in order]
+    header = slices[0].instance.header
     # UIDs and geometry, not bytes: the same slice in another transfer syntax is the same slice.
-    content = "".join(f"{header.sop_uid}{header.plane}" for header in headers)
+    content = "".join(f"{one.name}{one.plane}" for one in slices)
     return Scan(
-        series_uid=headers[0].series_uid,
-        description=headers[0].description or "unnamed series",
-        slices=tuple(header.sop_uid for header in headers),
+        series_uid=header.series_uid,
+        description=header.description or "unnamed series",
+        slices=tuple(one.name for one in slices),
         digest=hashlib.sha256(content.encode()).hexdigest(),
         rows=planes[0].rows,
         columns=planes[0].columns,
         affine=as_matrix(plane_affine(planes[order[0]], step)),
+        modality=modalities.pop(),
     )
 
 
-def read_slices(study: Study | None, sop_uids: Sequence[str]) -> Array:
-    """Hounsfield units, with each slice's own rescale, and padding as air."""
-    if study is None or not set(sop_uids) <= set(study.instances):
+def _highest_b_value(slices: list[Slice]) -> list[Slice]:
+    """A diffusion series holds one volume for each b-value; the highest shows a tumour best."""
+    if len({one.plane for one in slices}) == len(slices):
+        return slices
+    b_values = [b_value(one) for one in slices]
+    if None in b_values:
+        return slices
+    highest = max(b or 0 for b in b_values)
+    kept = [one for one, b in zip(slices, b_values, strict=True) if b == highest]
+    if {one.plane for one in kept} != {one.plane for one in slices}:
+        raise Waiting("slices are missing from the series at its highest b-value")
+    return kept
+
+
+def read_slices(study: Study | None, names: Sequence[str]) -> Array:
+    """Each slice with its own rescale. CT is in Hounsfield units, with padding as air."""
+    if study is None or not set(map(instance_uid, names)) <= set(study.instances):
         raise Waiting("a slice of the series is no longer there")
-    return np.stack([_hounsfield(study.instances[sop_uid]) for sop_uid in sop_uids])
+    by_instance = defaultdict(list)
+    for name in names:
+        by_instance[instance_uid(name)].append(name)
+    read: dict[str, Array] = {}
+    for uid, wanted in by_instance.items():
+        frames = _values(study.instances[uid], [frame_number(name) for name in wanted])
+        read.update(zip(wanted, frames, strict=True))
+    return np.stack([read[name] for name in names])
 
 
-def _hounsfield(instance: Instance) -> Array:
+def _values(instance: Instance, frames: list[int | None]) -> list[Array]:
+    is_ct = MODALITIES.get(instance.header.sop_class) == "CT"
     with instance.path.open("rb") as file:
         try:
             dataset = dcmread(file)
-            stored = decode(dataset).reshape(dataset.Rows, dataset.Columns)
-            slope, intercept = float(dataset.RescaleSlope), float(dataset.RescaleIntercept)
+            return [_rescaled(dataset, frame, is_ct) for frame in frames]
+        except NotScored:
+            raise
         except Exception:
             problem = f"slice {instance.header.sop_uid} is damaged, undecodable or has no rescale"
             raise NotScored(problem) from None
-    if dataset.get("RescaleType") not in (None, "", "HU", "US"):
-        raise NotScored("the series is not in Hounsfield units")
-    voxels = stored * np.float32(slope) + np.float32(intercept)
+
+
+def _rescaled(dataset: Dataset, frame: int | None, is_ct: bool) -> Array:
+    stored = decode(dataset, frame).reshape(dataset.Rows, dataset.Columns)
+    rescale = group(dataset, frame, "PixelValueTransformationSequence")
+    if is_ct:
+        require_hounsfield(dataset, frame)
+        voxels = stored * np.float32(float(rescale.RescaleSlope))
+        voxels += np.float32(float(rescale.RescaleIntercept))
+    else:
+        voxels = stored.astype(np.float32)
+        if dataset.PhotometricInterpretation == "MONOCHROME1":
+            # With no unit to go by, signal is what is shown bright.
+            voxels = (-1 if dataset.PixelRepresentation else 2**dataset.BitsStored - 1) - voxels
+        voxels *= float(rescale.get("RescaleSlope") or 1)
+        voxels += float(rescale.get("RescaleIntercept") or 0)
     if isinstance(padding := dataset.get("PixelPaddingValue"), int):
         # Scanners write it as US even when the pixels are signed.
-        voxels[stored == np.array(padding).astype(stored.dtype)] = AIR_HU
+        voxels[stored == np.array(padding).astype(stored.dtype)] = AIR_HU if is_ct else 0
     return voxels.astype(np.float32)

@@ -1,11 +1,11 @@
 """What readers have marked or outlined as a lesion of one organ in one study."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from gateway.dicom import marks, outlines, series
-from gateway.dicom.headers import Plane
+from gateway.dicom.slices import MODALITIES, Slice, placed
 from gateway.dicom.studies import Instance, Study
 from gateway.fhir.catalogue import Catalogue
 from gateway.fhir.elements import Concept
@@ -15,7 +15,20 @@ from inference.values import Mark, Outline, Result, Scan, Side, Source
 
 # Nearer to the midline than this, position does not tell the side.
 MIDLINE_MM = 30
-_BODY_PARTS = {"lung": ("CHEST", "THORAX", "LUNG"), "kidney": ("KIDNEY",)}
+_BODY_PARTS = {
+    "lung": ("CHEST", "THORAX", "LUNG"),
+    "kidney": ("KIDNEY",),
+    "prostate": ("PROSTATE",),
+    "bladder": ("BLADDER",),
+}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The frame of reference of a lesion's coordinates, and the series that it was drawn on."""
+
+    frame_of_reference: str = ""
+    series: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -26,6 +39,12 @@ class Lesions:
     # The series that each mark was drawn on; None until its image has arrived.
     series: dict[str, str | None] = field(default_factory=dict)
     organs: list[Outline] = field(default_factory=list)
+    # By a mark's id, or by the reference of an outline's source.
+    origins: dict[str, Origin] = field(default_factory=dict)
+
+    def origin(self, lesion: Mark | Outline) -> Origin:
+        key = lesion.id if isinstance(lesion, Mark) else lesion.source.reference
+        return self.origins.get(key, Origin())
 
     @property
     def sides(self) -> set[Side | None]:
@@ -38,6 +57,7 @@ class Lesions:
             self.notes,
             self.series,
             [organ for organ in self.organs if organ.side == side],
+            self.origins,
         )
 
     @property
@@ -55,38 +75,44 @@ def with_model(found: Lesions, result: Result, study: Study, catalogue: Catalogu
     reader = _Reader(study, result.basis.anchor.organ, catalogue)
     date = study.date and study.date.isoformat()
     source = Source(kind="model", reference=f"{result.model} version {result.version}", date=date)
+    cited = {source.reference for used in result.basis.used for source in used.sources}
+    images = [i.header for i in study.images if i.header.series_uid in cited]
+    origin = Origin(
+        images[0].frame_of_reference if images else "", frozenset(h.series_uid for h in images)
+    )
     organs, outlined = list[Outline](), list[Outline]()
     for finding in (finding for finding in result.findings if finding.mask):
         assert finding.mask
-        outline = Outline(
-            mask=finding.mask, side=reader.side(finding.mask.points()[:, 0].mean()), source=source
-        )
+        side = reader.side(finding.mask.points()[:, 0].mean(), origin)
+        outline = Outline(mask=finding.mask, side=side, source=source)
         if finding.note and finding.kind != "organ" and not found.sides:
             raise NotScored("a lesion runs past the end of the scan")
         if not finding.note:
             (organs if finding.kind == "organ" else outlined).append(outline)
-    return Lesions(
-        found.marks, found.outlines if found.sides else outlined, found.notes, found.series, organs
+    return replace(
+        found,
+        outlines=found.outlines if found.sides else outlined,
+        organs=organs,
+        origins=found.origins | {source.reference: origin},
     )
 
 
 def main_scan(study: Study) -> Scan | None:
     """The axial CT series with the most slices; of equals, the one with the highest UID."""
-    axial = {
-        uid: instances
-        for uid, instances in study.series().items()
-        if any(
-            i.header.modality == "CT" and i.header.plane and _is_axial(i.header.plane)
-            for i in instances
-        )
+    every = study.series()
+    slices = {
+        uid: [one for i in instances if i.header.modality == "CT" for one in placed(i)]
+        for uid, instances in every.items()
     }
-    return (
-        series.stack(axial[max(axial, key=lambda uid: (len(axial[uid]), uid))]) if axial else None
-    )
+    axial = [uid for uid in every if any(one.axial for one in slices[uid])]
+    return _ct(every[max(axial, key=lambda uid: (len(slices[uid]), uid))]) if axial else None
 
 
-def _is_axial(plane: Plane) -> bool:
-    return abs(plane.orientation[2]) + abs(plane.orientation[5]) < 0.7
+def _ct(instances: list[Instance]) -> Scan:
+    """The segmenters read Hounsfield units, and would give a size on any other image too."""
+    if any(MODALITIES.get(i.header.sop_class) != "CT" for i in instances if not i.header.localizer):
+        raise NotScored("the series is not CT")
+    return series.stack(instances)
 
 
 def marked_scan(study: Study, found: Lesions) -> tuple[Scan | None, list[Mark], list[str]]:
@@ -98,7 +124,7 @@ def marked_scan(study: Study, found: Lesions) -> tuple[Scan | None, list[Mark], 
         raise Waiting("awaiting the image that a mark was drawn on")
     every, uids = study.series(), [str(found.series[mark.id]) for mark in drawn]
     chosen = max(uids, key=lambda uid: (uids.count(uid), len(every[uid]), uid))
-    scan = series.stack(every[chosen])
+    scan = _ct(every[chosen])
     inverse = np.linalg.inv(scan.affine)
     size = np.array([len(scan.slices), scan.rows, scan.columns])
     kept, notes = [], []
@@ -127,9 +153,9 @@ class _Reader:
             drawn = (
                 round(float(np.linalg.norm(np.subtract(*points))), 2) if len(points) == 2 else None
             )
-            side = self.side(
-                np.mean(points, axis=0)[0] if points else None, drawing.finding, drawing.site
-            )
+            origin = found.origins[drawing.id] = self._origin(drawing)
+            x = np.mean(points, axis=0)[0] if points else None
+            side = self.side(x, origin, drawing.finding, drawing.site)
             mark = Mark(
                 id=drawing.id,
                 points=points,
@@ -140,14 +166,14 @@ class _Reader:
             found.marks.append(mark)
             if drawing.coordinates:
                 found.series[mark.id] = self._series(drawing) if points else None
-        found.outlines = self._outlines(found.notes)
+        found.outlines = self._outlines(found)
         if not found.sides and any(drawing.coordinates for _, drawing in drawings):
             found.notes.append(
                 f"The study has marks, but none is labelled as a {self.organ} lesion"
             )
         return found
 
-    def _outlines(self, notes: list[str]) -> list[Outline]:
+    def _outlines(self, found: Lesions) -> list[Outline]:
         """For each side, the lesions of the newest segmentation that has any there.
 
         A newer one in the same series is a correction, and replaces the older on both sides.
@@ -170,7 +196,8 @@ class _Reader:
                     for mask in outlines.lesions(instance, segment.number)
                 ]
             except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
-                notes.append(f"The SEG {instance.header.sop_uid} cannot be read and was not used")
+                uid = instance.header.sop_uid
+                found.notes.append(f"The SEG {uid} cannot be read and was not used")
                 continue
             for segment, mask in pieces:
                 series_uid, written = (
@@ -178,7 +205,9 @@ class _Reader:
                     (segment.written, instance.header.sop_uid),
                 )
                 newest[series_uid] = max(written, newest.get(series_uid, written))
-                side = self.side(mask.points()[:, 0].mean(), segment.finding, segment.site)
+                origin = Origin(instance.header.frame_of_reference, segment.series)
+                found.origins[instance.header.sop_uid] = origin
+                side = self.side(mask.points()[:, 0].mean(), origin, segment.finding, segment.site)
                 outline = Outline(mask=mask, side=side, source=self._source(instance))
                 dated.append((written, outline))
         dated = [(written, outline) for written, outline in dated if written in newest.values()]
@@ -204,19 +233,33 @@ class _Reader:
         generic = all(len(phrase.rstrip(" #0123456789").split()) == 1 for phrase in finding.phrases)
         return generic and bool(parts) and parts <= set(_BODY_PARTS.get(self.organ, ()))
 
-    def side(self, x: float | None, *labels: Concept) -> Side | None:
+    def side(self, x: float | None, origin: Origin, *labels: Concept) -> Side | None:
         if not self.catalogue.organs[self.organ].paired:
             return None
         stated = self.catalogue.sides(*labels)
-        seen = self._position(x) if x is not None else None
+        seen = None if x is None or self._is_ultrasound(origin) else self._position(x)
         if seen and stated and seen not in stated:
             raise Held(f"a lesion is labelled {min(stated)}, but lies on the {seen}")
         return seen or (min(stated) if len(stated) == 1 else None)
 
+    def _is_ultrasound(self, origin: Origin) -> bool:
+        """A probe's coordinates say nothing of where the patient's midline is."""
+        modalities = {
+            one.instance.header.modality
+            for one in self._one_of_each_series()
+            if one.frame_of_reference == origin.frame_of_reference
+            or one.instance.header.series_uid in origin.series
+        }
+        return "US" in modalities
+
+    def _one_of_each_series(self) -> list[Slice]:
+        slices = (one for instance in self.study.images for one in placed(instance)[:1])
+        return list({one.instance.header.series_uid: one for one in slices}.values())
+
     def _position(self, x: float) -> Side | None:
         """The scanner's origin and the middle of the images must agree, as either can be off."""
-        planes = {i.header.series_uid: i.header.plane for i in self.study.images if i.header.plane}
-        axial = [p for p in planes.values() if _is_axial(p)]
+        slices = self._one_of_each_series()
+        axial = [one.plane for one in slices if one.axial and one.instance.header.modality != "US"]
         middles = [
             transform(series.plane_affine(p), (0, p.rows / 2, p.columns / 2))[0] for p in axial
         ]
@@ -224,6 +267,11 @@ class _Reader:
         if not middles or np.abs(offsets).min() < MIDLINE_MM or np.ptp(np.sign(offsets)):
             return None
         return "left" if x > 0 else "right"
+
+    def _origin(self, drawing: marks.Drawing) -> Origin:
+        if image := marks.drawn_on(self.study, drawing):
+            return Origin(image.frame_of_reference, frozenset({image.instance.header.series_uid}))
+        return Origin(drawing.frame)
 
     def _series(self, drawing: marks.Drawing) -> str | None:
         if drawing.image:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from gateway.dicom.series import read_slices
+from gateway.dicom.slices import instance_uid
 from gateway.dicom.studies import Study
 from inference.errors import ModelError
 from inference.manifest import Declaration
@@ -46,9 +47,8 @@ class Outliner:
     def run(self, evidence: Evidence, study: Study) -> Result:
         """Raises a `Refusal` if the segmenter must not, or cannot, take this study."""
         plan(self.model.manifest, evidence)
-        slices = [
-            study.instances[uid].digest for uid in (evidence.scan.slices if evidence.scan else ())
-        ]
+        names = evidence.scan.slices if evidence.scan else ()
+        slices = [study.instances[instance_uid(name)].digest for name in names]
         key = hashlib.sha256(repr((self.model.digest, slices)).encode()).hexdigest()
         return self.cache(
             key, partial(score, self.model, evidence, self.runtime, partial(read_slices, study))

@@ -1,0 +1,147 @@
+"""The slices that an instance holds: itself, or each frame of an enhanced multi-frame image.
+
+A slice is named by its SOP Instance UID, and a frame by "UID#number", counted from 1 as in DICOM.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from pydicom import Dataset, dcmread, uid
+
+from gateway.dicom.headers import Plane, plane_of, text
+from gateway.dicom.studies import Instance
+from inference.errors import NotScored
+
+ENHANCED: dict[str, str] = {
+    uid.EnhancedCTImageStorage: "CT",
+    uid.LegacyConvertedEnhancedCTImageStorage: "CT",
+    uid.EnhancedMRImageStorage: "MR",
+    uid.LegacyConvertedEnhancedMRImageStorage: "MR",
+    uid.EnhancedUSVolumeStorage: "US",
+}
+MODALITIES: dict[str, str] = {uid.CTImageStorage: "CT", uid.MRImageStorage: "MR", **ENHANCED}
+NO_VOLUME: dict[str, str] = {
+    uid.UltrasoundImageStorage: "a 2D ultrasound image is no volume",
+    uid.UltrasoundMultiFrameImageStorage: "an ultrasound cine loop is no volume",
+}
+_UNPLACED = "a slice of the series has no usable position, direction or spacing"
+
+
+@dataclass(frozen=True)
+class Slice:
+    instance: Instance
+    frame: int | None
+    plane: Plane
+    frame_of_reference: str
+
+    @property
+    def name(self) -> str:
+        return self.instance.header.sop_uid + (f"#{self.frame}" if self.frame else "")
+
+    @property
+    def axial(self) -> bool:
+        return abs(self.plane.orientation[2]) + abs(self.plane.orientation[5]) < 0.7
+
+
+def instance_uid(name: str) -> str:
+    """The key in `Study.instances` of the instance that holds this one of `Scan.slices`."""
+    return name.partition("#")[0]
+
+
+def frame_number(name: str) -> int | None:
+    number = name.partition("#")[2]
+    return int(number) if number else None
+
+
+def slices_of(instance: Instance) -> tuple[Slice, ...]:
+    """Raises `NotScored` if the instance can be no part of a volume."""
+    sop_class = instance.header.sop_class
+    if sop_class not in MODALITIES:
+        raise NotScored(NO_VOLUME.get(sop_class, "the series is no CT, MR or ultrasound volume"))
+    found = _frames(instance) if sop_class in ENHANCED else placed(instance) or _UNPLACED
+    if isinstance(found, str):
+        raise NotScored(found)
+    return found
+
+
+def placed(instance: Instance) -> tuple[Slice, ...]:
+    """The slices of any image that says where it lies; otherwise none."""
+    header = instance.header
+    if header.sop_class in ENHANCED:
+        return () if isinstance(found := _frames(instance), str) else found
+    return (Slice(instance, None, header.plane, header.frame_of_reference),) if header.plane else ()
+
+
+def group(dataset: Dataset, frame: int | None, keyword: str) -> Dataset:
+    """A frame's functional group (PS3.3 C.7.6.16), or else the dataset, where a classic image has
+    the same attributes."""
+    if frame is None:
+        return dataset
+    own = dataset.PerFrameFunctionalGroupsSequence[frame - 1]
+    for groups in (own, *(dataset.get("SharedFunctionalGroupsSequence") or ())):
+        if items := groups.get(keyword):
+            return items[0]
+    return dataset
+
+
+def geometry(dataset: Dataset, frame: int) -> Dataset:
+    """Where a frame lies, in the attributes of a classic image.
+
+    An ultrasound volume need not say where it lies in the patient. It then has only the frame of
+    reference of the volume itself (PS3.3 C.8.24.2).
+    """
+
+    def value(sequence: str, keyword: str) -> object:
+        item = group(dataset, frame, sequence)
+        # One position for a whole multi-frame image would put every frame in the same place.
+        return None if item is dataset else item.get(keyword)
+
+    position = value("PlanePositionSequence", "ImagePositionPatient")
+    orientation = value("PlaneOrientationSequence", "ImageOrientationPatient")
+    reference = text(dataset, "FrameOfReferenceUID")
+    if not (position and orientation) and (own := text(dataset, "VolumeFrameOfReferenceUID")):
+        position = _decimals(value("PlanePositionVolumeSequence", "ImagePositionVolume"))
+        orientation = _decimals(value("PlaneOrientationVolumeSequence", "ImageOrientationVolume"))
+        reference = own
+    classic = Dataset()
+    classic.ImagePositionPatient, classic.ImageOrientationPatient = position, orientation
+    classic.PixelSpacing = value("PixelMeasuresSequence", "PixelSpacing")
+    classic.SliceThickness = value("PixelMeasuresSequence", "SliceThickness")
+    classic.Rows, classic.Columns = dataset.Rows, dataset.Columns
+    classic.FrameOfReferenceUID = reference
+    return classic
+
+
+def _decimals(numbers: object) -> list[str] | None:
+    """Doubles, in the 16 characters of a decimal string."""
+    return [f"{number:.9g}" for number in numbers] if isinstance(numbers, Sequence) else None
+
+
+@lru_cache(maxsize=256)
+def _frames(instance: Instance) -> tuple[Slice, ...] | str:
+    """The slices, or why there are none. The reason is a value so that it is remembered too."""
+    with instance.path.open("rb") as file:
+        try:
+            return _read_frames(instance, dcmread(file, stop_before_pixels=True))
+        except Exception:
+            return f"the frames of {instance.header.sop_uid} are not described, or damaged"
+
+
+def _read_frames(instance: Instance, dataset: Dataset) -> tuple[Slice, ...] | str:
+    numbers = list(range(1, int(dataset.NumberOfFrames) + 1))
+    if MODALITIES[instance.header.sop_class] == "US":
+        # Doppler and elastography frames share the positions of the B-mode frames.
+        kinds = [text(group(dataset, n, "ImageDataTypeSequence"), "DataType") for n in numbers]
+        numbers = [n for n in numbers if kinds[n - 1] == "TISSUE_INTENSITY"]
+        if not numbers:
+            return "the ultrasound volume has no B-mode frames"
+    slices = []
+    for number in numbers:
+        classic = geometry(dataset, number)
+        if (plane := plane_of(classic)) is None:
+            return _UNPLACED
+        slices.append(Slice(instance, number, plane, text(classic, "FrameOfReferenceUID")))
+    if len(slices) > 1 and len({one.plane for one in slices}) == 1:
+        return "a cine loop of one plane is no volume"
+    return tuple(slices) or _UNPLACED
