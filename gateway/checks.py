@@ -12,12 +12,12 @@ from gateway.dicom import sending
 from gateway.errors import GatewayError, Outage, UsageError
 from gateway.fhir import genomics
 from gateway.fhir.folder import Unreadable
+from gateway.routing import slide_folders
 from gateway.routing.identity import peer_system
 from gateway.settings import Peer
 from gateway.site import Site
+from gateway.store.spool import LEAST_FREE_BYTES
 from inference.errors import InferenceError
-
-LEAST_FREE_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ def for_doctor(site: Site) -> Iterator[Check]:
     yield Check("patient search", partial(_patient_search, site))
     for peer in site.settings.dicom.peers:
         yield Check(f"peer {peer.name}", partial(_peer, site, peer))
+    for folder in site.settings.slide_folders:
+        yield Check(f"slide folder {folder.name}", partial(slide_folders.check, site, folder))
 
 
 def _routes(site: Site) -> str:

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from gateway.dicom.listener import listening
 from gateway.errors import UsageError
 from gateway.logs import failure, log
-from gateway.routing import arrivals, workflow
+from gateway.routing import arrivals, slide_folders, workflow
 from gateway.routing.jobs import Jobs
 from gateway.settings import Settings
 from gateway.site import Site
@@ -24,6 +24,7 @@ from gateway.store.tables import now
 from gateway.web.app import create_app
 
 POLL_S = 0.25
+LONGEST_FOLDER_POLL_S = 10
 
 
 @contextmanager
@@ -51,7 +52,9 @@ def running(settings: Settings) -> Iterator[Site]:
         jobs = stack.enter_context(Jobs(site, workflow.WORKFLOWS))
         stack.enter_context(_dispatching(site, jobs))
         stack.enter_context(_scheduling(site, jobs))
-        stack.enter_context(listening(settings.dicom, partial(arrivals.receive, site)))
+        stack.enter_context(listening(settings.dicom, partial(arrivals.receive, site), site.spool))
+        if settings.slide_folders:
+            stack.enter_context(_watching(site))
         stack.enter_context(_serving(site, jobs, http))
         log.info("service.started", dicom_port=settings.dicom.port, http_port=settings.http.port)
         yield site
@@ -86,6 +89,29 @@ def _dispatching(site: Site, jobs: Jobs) -> Iterator[None]:
             wanted.wait(POLL_S)
 
     thread = threading.Thread(target=loop, name="dispatch", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        thread.join()
+
+
+@contextmanager
+def _watching(site: Site) -> Iterator[None]:
+    """Polls, since a network share reports no changes. One that is not mounted yet is awaited."""
+    watcher, stopping = slide_folders.Watcher(site), threading.Event()
+    quiet_s = min(folder.quiet_period.total_seconds() for folder in site.settings.slide_folders)
+
+    def loop() -> None:
+        while not stopping.is_set():
+            try:
+                watcher.look(stopping.is_set)
+            except Exception as error:
+                log.error("slide_folders.failed", **failure(error))
+            stopping.wait(min(max(quiet_s / 2, POLL_S), LONGEST_FOLDER_POLL_S))
+
+    thread = threading.Thread(target=loop, name="slide folders", daemon=True)
     thread.start()
     try:
         yield

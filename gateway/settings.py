@@ -6,6 +6,7 @@ import re
 import tomllib
 from collections.abc import Iterable
 from datetime import timedelta
+from itertools import permutations
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -122,6 +123,13 @@ class Dicom(Section):
         _unique("name", [EHR, *(peer.name for peer in peers)])
         _unique("ae_title", (peer.ae_title for peer in peers))
         return peers
+
+
+class SlideFolder(Section):
+    name: Name
+    path: Location
+    patient_id_system: System
+    quiet_period: Duration = "60s"  # type: ignore[assignment]
 
 
 class Http(Section):
@@ -284,6 +292,7 @@ class Settings(Section):
         None
     )
     dicom: Dicom = Dicom()
+    slide_folders: tuple[SlideFolder, ...] = ()
     http: Http = Http()
     ehr: Ehr
     inference: Inference = Inference()
@@ -294,6 +303,15 @@ class Settings(Section):
 
     def route(self, name: str) -> Route | None:
         return next((route for route in self.routes if route.name == name), None)
+
+    @model_validator(mode="after")
+    def _folders_apart(self) -> Self:
+        senders = [sender.name for sender in self.dicom.peers]
+        _unique("slide_folders: name", senders + [folder.name for folder in self.slide_folders])
+        for one, other in permutations(self.slide_folders, 2):
+            if one.path.is_relative_to(other.path):
+                raise ValueError(f"slide_folders: {one.name} is inside {other.name}")
+        return self
 
     @model_validator(mode="after")
     def _routes_resolve(self) -> Self:

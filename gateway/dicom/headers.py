@@ -10,7 +10,7 @@ from pydicom import Dataset, config
 from pydicom.multival import MultiValue
 from pydicom.uid import KeyObjectSelectionDocumentStorage
 
-from gateway.dicom.layers import Layer, read_layer
+from gateway.dicom.layers import Layer, Linked, read_layer
 from gateway.fhir.elements import Coding, Concept
 from inference.values import Value
 
@@ -55,6 +55,10 @@ class Header(Value):
     synthetic: bool = False
     ours: bool = False
     rejects: tuple[str, ...] = ()
+
+    @property
+    def linked(self) -> Linked | None:
+        return self.layer.linked if self.layer else None
 
 
 def read_header(dataset: Dataset) -> Header:

@@ -21,9 +21,8 @@ FINEST_MICRONS, COARSEST_MICRONS = 0.05, 20
 class Linked(Value):
     """A slide file from a folder. `content` is its digest in the spool, once it is there."""
 
-    specimen: str
     ndpi: bool = False
-    # Digests of its path, and of its size and time of change.
+    # An opaque id of its path, and its size and time of change.
     place: str
     stamp: str
     content: str = ""

@@ -3,24 +3,27 @@
 import ipaddress
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from io import BytesIO
 
-from pydicom import Dataset, dcmread
+from pydicom import Dataset
 from pynetdicom import AE, _config, evt
 from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
 
+from gateway.dicom.frames import read_attributes
 from gateway.dicom.headers import Header, read_header
+from gateway.dicom.streaming import Body, Receiver
 from gateway.errors import UsageError
 from gateway.logs import failure, log
 from gateway.settings import Dicom, Peer
+from gateway.store.spool import Partial, Spool
 
 SUCCESS, OUT_OF_RESOURCES, CANNOT_UNDERSTAND = 0x0000, 0xA700, 0xC000
 MAX_ASSOCIATIONS = 32
 MAX_PDU = 1 << 20
 
 # Returns once the bytes would survive a power cut.
-Store = Callable[[Peer, Header, bytes], None]
+Store = Callable[[Peer, Header, bytes | Partial], None]
 
 # Any storage class is taken, private ones too, so that a sender's job does not fail on one.
 _config.UNRESTRICTED_STORAGE_SERVICE = True
@@ -28,7 +31,8 @@ _config.LOG_HANDLER_LEVEL = "none"
 
 
 @contextmanager
-def listening(settings: Dicom, store: Store) -> Iterator[None]:
+def listening(settings: Dicom, store: Store, spool: Spool | None = None) -> Iterator[None]:
+    """With a `spool`, a large instance goes into it as it arrives, and is never in memory."""
     peers = {peer.ae_title: peer for peer in settings.peers}
 
     def on_request(event: evt.Event) -> None:
@@ -40,20 +44,24 @@ def listening(settings: Dicom, store: Store) -> Iterator[None]:
             event.assoc.acse.send_reject(0x01, 0x01, 0x03)
             event.assoc.kill()
 
+    def on_open(event: evt.Event) -> None:
+        no_delay(event)
+        if spool:
+            event.assoc.dimse = receiver = Receiver(event.assoc, spool)
+            event.assoc.bind(evt.EVT_CONN_CLOSE, lambda _: receiver.close())
+            # An association that times out is aborted, whether or not its peer ever closes.
+            event.assoc.bind(evt.EVT_ABORTED, lambda _: receiver.close())
+
     def on_store(event: evt.Event) -> int | Dataset:
         peer = peers[event.assoc.requestor.ae_title.strip()]
-        content = event.encoded_dataset()
+        body = getattr(event.request, "DataSet", None)
         try:
-            header = read_header(dcmread(BytesIO(content), stop_before_pixels=True))
-        except Exception as error:
-            log.warning("instance.unreadable", peer=peer.name, **failure(error))
-            return _status(CANNOT_UNDERSTAND, "Unreadable, or lacks a study, series or SOP UID")
-        try:
-            store(peer, header, content)
+            spilled = body.spilled() if isinstance(body, Body) else None
+            with spilled or nullcontext():
+                return _stored(store, peer, spilled or event.encoded_dataset())
         except Exception as error:
             log.error("instance.not_stored", peer=peer.name, **failure(error))
             return _status(OUT_OF_RESOURCES, "Not stored; send it again")
-        return SUCCESS
 
     entity = AE(settings.ae_title)
     entity.add_supported_context(Verification)
@@ -61,7 +69,7 @@ def listening(settings: Dicom, store: Store) -> Iterator[None]:
     entity.maximum_associations = MAX_ASSOCIATIONS
     entity.maximum_pdu_size = MAX_PDU
     handlers: list[evt.EventHandlerType] = [
-        (evt.EVT_CONN_OPEN, no_delay),
+        (evt.EVT_CONN_OPEN, on_open),
         (evt.EVT_REQUESTED, on_request),
         (evt.EVT_C_STORE, on_store),
     ]
@@ -74,6 +82,17 @@ def listening(settings: Dicom, store: Store) -> Iterator[None]:
         yield
     finally:
         entity.shutdown()
+
+
+def _stored(store: Store, peer: Peer, content: bytes | Partial) -> int | Dataset:
+    with BytesIO(content) if isinstance(content, bytes) else content.open() as file:
+        try:
+            header = read_header(read_attributes(file))
+        except Exception as error:
+            log.warning("instance.unreadable", peer=peer.name, **failure(error))
+            return _status(CANNOT_UNDERSTAND, "Unreadable, or lacks a study, series or SOP UID")
+    store(peer, header, content)
+    return SUCCESS
 
 
 def no_delay(event: evt.Event) -> None:

@@ -21,7 +21,7 @@ FRAME = 256
 ORIENTATION = [0, -1, 0, -1, 0, 0]
 # Type 1, though no file states it: that of a usual section, in millimetres.
 THICKNESS = 0.004
-_TYPE_2 = (
+PATIENT_AND_STUDY = (
     "PatientID",
     "PatientName",
     "PatientBirthDate",
@@ -83,7 +83,7 @@ def tiled(
         SliceThickness=THICKNESS,
     )
     organisation = derived_uid("dimensions", attributes["SOPInstanceUID"])
-    defaults = dict.fromkeys(_TYPE_2, "") | {
+    defaults = dict.fromkeys(PATIENT_AND_STUDY, "") | {
         "SpecificCharacterSet": "ISO_IR 192",
         "InstanceNumber": 1,
         "PositionReferenceIndicator": "SLIDE_CORNER",

@@ -1,6 +1,7 @@
 """Sorts a study's instances into slides and their levels, from the headers alone."""
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -52,18 +53,23 @@ def stacks(study: Study) -> tuple[list[Stack], list[str]]:
 
 
 def _scans(instances: Sequence[Instance]) -> dict[tuple[str, str, str], list[Instance]]:
-    """By container, pyramid and frame of reference. Some converters give each level its own of
-    the last two, so a container's coarser scans do not count as further slides."""
+    """By container, pyramid and frame of reference. Some converters give each level a frame of
+    reference of its own, so a container's coarser scans do not count as further slides."""
     scans = defaultdict(list)
     for instance in instances:
         own = layer(instance)
         scans[own.container, own.pyramid, instance.header.frame_of_reference].append(instance)
-    finest = {name: min(layer(i).microns for i in scan) for name, scan in scans.items()}
-    return {
-        name: scans[name]
+    finest = {name: min(layer(i).microns or math.inf for i in scans[name]) for name in scans}
+    slides = {
+        name: list(scans[name])
         for name in sorted(scans)
         if not any(other[0] == name[0] and finest[other] * 1.5 < finest[name] for other in scans)
     }
+    for name in sorted(scans.keys() - slides.keys()):
+        owners = [other for other in slides if other[:2] == name[:2]]
+        if len(owners) == 1 and len({layer(i).width for i in scans[name]}) == 1:
+            slides[owners[0]] += scans[name]
+    return slides
 
 
 def _levels(scan: Sequence[Instance]) -> list[Parts]:

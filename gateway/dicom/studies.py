@@ -12,9 +12,12 @@ from pydicom import Dataset, dcmread
 from pydicom.errors import InvalidDicomError
 from pydicom.uid import MediaStorageDirectoryStorage
 
+from gateway.dicom import links, slide_files
+from gateway.dicom.frames import pixel_digest, read_attributes
 from gateway.dicom.headers import Header, read_header, text
 from gateway.dicom.pixels import decode
 from gateway.errors import UsageError
+from gateway.logs import log
 
 # What a result can depend on. A PACS may rewrite anything else between two sendings.
 _MEANINGFUL = ("RescaleSlope", "RescaleIntercept", "ContentSequence", "SegmentSequence")
@@ -37,7 +40,10 @@ class Instance:
     peer_system: str | None = None
 
     def attributes(self) -> Dataset:
-        return dcmread(self.path, stop_before_pixels=True)
+        if self.header.linked:
+            return links.attributes(self.header)
+        with self.path.open("rb") as file:
+            return read_attributes(file)
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,8 @@ def assemble(
 @lru_cache(maxsize=4096)
 def _meaning(instance: Instance) -> tuple[object, ...]:
     """Equal for one instance in two transfer syntaxes, or with corrected demographics."""
+    if instance.header.modality == "SM":
+        return _slide_meaning(instance)
     with instance.path.open("rb") as file:
         try:
             dataset = dcmread(file)
@@ -105,21 +113,55 @@ def _meaning(instance: Instance) -> tuple[object, ...]:
     return header.series_uid, header.plane, hashlib.sha256(pixels).digest(), described
 
 
+def _slide_meaning(instance: Instance) -> tuple[object, ...]:
+    """A slide is too large to decode, so the same one in another transfer syntax differs."""
+    header, layer = instance.header, instance.header.layer
+    if header.linked:
+        return (header.linked.content,)
+    try:
+        geometry = layer and (layer.width, layer.height, layer.microns)
+        return header.series_uid, geometry, pixel_digest(instance.path)
+    except (ValueError, AttributeError):
+        return (instance.digest,)
+
+
 def read_files(paths: Iterable[Path]) -> list[Instance]:
-    """Files and folders. Inside a folder, what is not DICOM is passed over."""
-    found = []
+    """Files and folders. Inside a folder, what is neither DICOM nor a linked slide is passed
+    over."""
+    found: list[Instance] = []
+    slides: list[slide_files.Entry] = []
     for path in paths:
         files = sorted(p for p in path.rglob("*") if p.is_file()) if path.is_dir() else [path]
-        instances = [i for file in files if (i := _read_file(file))]
-        if not instances:
+        instances = {file: i for file in files if (i := _read_file(file))}
+        beside = () if path.is_dir() else filter(slide_files.is_table, path.parent.iterdir())
+        entries = slide_files.Survey()(
+            file.absolute()
+            for file in (*files, *beside)
+            if file not in instances and (slide_files.is_slide(file) or slide_files.is_table(file))
+        )
+        linked = [entry for entry in entries if entry.cause != slide_files.Cause.NO_LINK]
+        if not instances and not entries:
             raise UsageError(f"{path}: no DICOM instance is there")
-        found += instances
+        found += instances.values()
+        slides += entries if not instances and not linked else linked
+        for entry in entries if instances or linked else ():
+            if entry.cause == slide_files.Cause.NO_LINK:
+                log.warning("slide.not_taken", slide=entry.place, cause=entry.cause.value)
+    found += map(_linked_slide, slide_files.reconciled(slides))
     return [instance for instance in found if not instance.header.ours]
+
+
+def _linked_slide(entry: slide_files.Entry) -> Instance:
+    if entry.header is None:
+        raise UsageError(f"{entry.path}: {entry.reason}")
+    digest = hashlib.sha256(entry.header.model_dump_json().encode()).hexdigest()
+    return Instance(entry.header, entry.path, digest)
 
 
 def _read_file(path: Path) -> Instance | None:
     try:
-        dataset, stat = dcmread(path, stop_before_pixels=True), path.stat()
+        with path.open("rb") as file:
+            dataset, stat = read_attributes(file), path.stat()
         if text(dataset.file_meta, "MediaStorageSOPClassUID") == MediaStorageDirectoryStorage:
             return None
         # Hashing the content would read a whole archive to use a few of its files.

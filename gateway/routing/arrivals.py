@@ -15,24 +15,31 @@ from gateway.routing.join import study_key
 from gateway.settings import Peer, Route
 from gateway.site import Site
 from gateway.store import audit, studies
+from gateway.store.spool import Partial
 from gateway.store.tables import Case, PatientRow, StudyRow, Watch, now
 
 RETRY = timedelta(minutes=1)
 
 
-def receive(site: Site, peer: Peer, header: Header, content: bytes) -> None:
+def receive(site: Site, peer: Peer, header: Header, content: bytes | Partial) -> None:
     """Returns once the file, its folder and the database are all on disk."""
     if header.ours:
         with site.database.write() as session:
             audit.record(session, "ignore_own_result", actor=f"peer:{peer.name}")
         return
-    digest = site.spool.put(content)
+    take(site, peer.name, peer_system(site.settings, peer), header, content)
+
+
+def take(
+    site: Site, sender: str, system: str | None, header: Header, content: bytes | Partial
+) -> None:
+    """`sender` is a peer or a slide folder, and `system` that of its IDs with no issuer."""
+    digest = site.spool.put(content) if isinstance(content, bytes) else content.keep()
     with site.database.write() as session:
-        system = peer_system(site.settings, peer)
         studies.add_instance(
-            session, digest, header, peer.name, system, site.settings.dicom.quiet_period
+            session, digest, header, sender, system, site.settings.dicom.quiet_period
         )
-    metrics.INSTANCES.labels(peer.name).inc()
+    metrics.INSTANCES.labels(sender).inc()
 
 
 def route(site: Site, study_id: str) -> None:

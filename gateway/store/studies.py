@@ -65,12 +65,11 @@ def arrived(
     rows = (
         select(InstanceRow).filter_by(study_id=study_id).where(~moved).order_by(InstanceRow.arrival)
     )
-    return [
-        Instance(
-            Header.model_validate(row.header),
-            spool.path(row.digest),
-            row.digest,
-            row.peer_system or systems.get(row.peer),
+    instances = []
+    for row in session.scalars(rows):
+        header = Header.model_validate(row.header)
+        path = spool.path(header.linked.content if header.linked else row.digest)
+        instances.append(
+            Instance(header, path, row.digest, row.peer_system or systems.get(row.peer))
         )
-        for row in session.scalars(rows)
-    ]
+    return instances

@@ -1,0 +1,201 @@
+"""Writes a model's attention as a fractional segmentation that lies on its slide."""
+
+import copy
+import datetime as dt
+import math
+from typing import Any
+
+import highdicom as hd
+import numpy as np
+from pydicom import Dataset
+from pydicom.sr.coding import Code
+from pydicom.uid import SegmentationStorage
+
+from gateway import __version__
+from gateway.dicom import layers, microscopy
+from gateway.dicom.headers import MANUFACTURER
+from gateway.dicom.microscopy import code, item
+from gateway.dicom.pyramids import Stack, layer, stacks
+from gateway.dicom.slides import GONE, open_slide
+from gateway.dicom.studies import Study
+from gateway.dicom.writing import identification, template
+from gateway.edition import Edition, derived_uid
+from inference.errors import Waiting
+from inference.geometry import Array
+from inference.heat import Attention
+from inference.slides import tissue
+from inference.values import Slide
+
+LONGEST_SIDE = 1024
+_FINEST_CELL = 16
+_SERIES_NUMBERS = 20000
+_COPIED = (
+    *microscopy.PATIENT_AND_STUDY,
+    "IssuerOfPatientID",
+    "IssuerOfPatientIDQualifiersSequence",
+    "StudyInstanceUID",
+    "StudyDescription",
+    "SyntheticData",
+)
+_PLACEMENT = (
+    "FrameOfReferenceUID",
+    "ImageOrientationSlide",
+    "TotalPixelMatrixOriginSequence",
+    "ContainerIdentifier",
+    "IssuerOfTheContainerIdentifierSequence",
+    "ContainerTypeCodeSequence",
+    "SpecimenDescriptionSequence",
+)
+_EQUIPMENT = {
+    "Manufacturer": MANUFACTURER,
+    "ManufacturerModelName": MANUFACTURER,
+    "SoftwareVersions": __version__,
+}
+
+
+def attention_maps(
+    edition: Edition, study: Study, attention: Attention, number: int
+) -> list[Dataset]:
+    """The map, after an overview of the slide if that came from a folder, since the PACS then has
+    nothing for the map to lie on. Raises `Waiting` if the slide has left the study."""
+    stack = next((s for s in stacks(study)[0] if s.slide.series_uid == attention.series_uid), None)
+    if stack is None:
+        raise Waiting(GONE)
+    finest = stack.levels[0]
+    if layer(finest[0]).linked:
+        overview = _overview(study, stack)
+        side = stack.slide.microns / 1000
+        return [overview, _map(edition, stack.slide, [overview], (side, side), attention, number)]
+    sources = [template(part.attributes()) for part in finest]
+    spacing = layers.spacing(sources[0])
+    assert spacing
+    return [_map(edition, stack.slide, sources, spacing, attention, number)]
+
+
+def _map(
+    edition: Edition,
+    slide: Slide,
+    sources: list[Dataset],
+    spacing: tuple[float, float],
+    attention: Attention,
+    number: int,
+) -> Dataset:
+    levels, scale = _levels(slide, attention)
+    source, known = sources[0], identification(edition, "SEG")
+    references = [
+        item(ReferencedSOPClassUID=each.SOPClassUID, ReferencedSOPInstanceUID=each.SOPInstanceUID)
+        for each in sources
+    ]
+    series = item(SeriesInstanceUID=source.SeriesInstanceUID, ReferencedInstanceSequence=references)
+    attributes = {
+        **microscopy.specimen(slide.digest[:16], ""),
+        "FrameOfReferenceUID": derived_uid("slide", slide.series_uid),
+        **_copied(source, (*_COPIED, *_PLACEMENT)),
+        **_EQUIPMENT,
+        "DeviceSerialNumber": known["device_serial_number"],
+        "ContributingEquipmentSequence": known["contributing_equipment"],
+        "SOPClassUID": SegmentationStorage,
+        "SOPInstanceUID": edition.uid(f"attention {number}"),
+        "SeriesInstanceUID": edition.uid(f"attention {number} series"),
+        "SeriesNumber": _SERIES_NUMBERS + edition.revision * 100 + number,
+        "SeriesDescription": f"Attention {known['series_description']}"[:64],
+        "Modality": "SEG",
+        "ImageType": ["DERIVED", "PRIMARY"],
+        "ContentDate": f"{edition.issued:%Y%m%d}",
+        "ContentTime": f"{edition.issued:%H%M%S}",
+        "ContentLabel": "ATTENTION",
+        "ContentDescription": "Decision support for research use",
+        "ContentCreatorName": "",
+        "SamplesPerPixel": 1,
+        "PhotometricInterpretation": "MONOCHROME2",
+        "LossyImageCompression": source.get("LossyImageCompression") or "00",
+        **_copied(source, ("LossyImageCompressionRatio", "LossyImageCompressionMethod")),
+        "SegmentationType": "FRACTIONAL",
+        "SegmentationFractionalType": "PROBABILITY",
+        "MaximumFractionalValue": 255,
+        "SegmentsOverlap": "NO",
+        "SegmentSequence": [_segment(edition)],
+        "ReferencedSeriesSequence": [series],
+    }
+    dataset = microscopy.tiled(attributes, levels.shape, (spacing[0] * scale, spacing[1] * scale))
+    purpose = code("121322", "DCM", "Source image for image processing operation")
+    derivation = item(
+        DerivationCodeSequence=code("113076", "DCM", "Segmentation"),
+        SourceImageSequence=copy.deepcopy(references),
+    )
+    for reference in derivation.SourceImageSequence:
+        reference.PurposeOfReferenceCodeSequence = purpose
+    shared = dataset.SharedFunctionalGroupsSequence[0]
+    shared.DerivationImageSequence = [derivation]
+    shared.SegmentIdentificationSequence = [item(ReferencedSegmentNumber=1)]
+    dataset.add_new("PixelData", "OB", np.stack(microscopy.frames(levels, 0)).tobytes())
+    return dataset
+
+
+def _levels(slide: Slide, attention: Attention) -> tuple[Array, float]:
+    """The map over the whole slide, and the side of its pixel in the slide's pixels.
+
+    A cell is several pixels wide. Viewers smooth between pixels, and differ by half a pixel in
+    where they put the origin.
+    """
+    cells = np.rint(attention.heat.weights() * 255).astype(np.uint8)
+    repeat = min(max(LONGEST_SIDE // max(cells.shape), 1), _FINEST_CELL)
+    scale, drawn = attention.cell_pixels / repeat, cells.repeat(repeat, 0).repeat(repeat, 1)
+    levels = np.zeros((math.ceil(slide.height / scale), math.ceil(slide.width / scale)), np.uint8)
+    levels[: drawn.shape[0], : drawn.shape[1]] = drawn[: levels.shape[0], : levels.shape[1]]
+    return levels, scale
+
+
+def _segment(edition: Edition) -> Dataset:
+    tissues = Code("85756007", "SCT", "Tissue")
+    segment = hd.seg.SegmentDescription(
+        segment_number=1,
+        segment_label="Model attention",
+        segmented_property_category=tissues,
+        segmented_property_type=tissues,
+        algorithm_type="AUTOMATIC",
+        algorithm_identification=hd.AlgorithmIdentificationSequence(
+            name=edition.result.model,
+            family=Code("123110", "DCM", "Artificial Intelligence"),
+            version=str(edition.result.version),
+            source=MANUFACTURER,
+        ),
+        display_color=hd.color.CIELabColor(88, -60, 75),
+    )
+    segment.SegmentDescription = (
+        "The weight that the model gave each tile, as a share of the slide's highest. It is not "
+        "the probability of a tumour."
+    )
+    return segment
+
+
+def _overview(study: Study, stack: Stack) -> Dataset:
+    """The same for every result, so that an archive holds it once."""
+    slide, instance = stack.slide, stack.levels[0][0]
+    source, samples = template(instance.attributes()), 16
+    scale = math.ceil(max(slide.width, slide.height) / LONGEST_SIDE)
+    height, width = math.ceil(slide.height / scale), math.ceil(slide.width / scale)
+    with open_slide(study, slide) as image:
+        shape = (math.ceil(height / samples), math.ceil(width / samples))
+        pixels = np.vstack(list(tissue.bands(image, shape, scale * samples, samples)))
+    origin = item(
+        XOffsetInSlideCoordinateSystem=round(slide.height * slide.microns / 1000, 6),
+        YOffsetInSlideCoordinateSystem=round(slide.width * slide.microns / 1000, 6),
+    )
+    attributes = _copied(source, (*_COPIED, *_PLACEMENT, "SeriesInstanceUID")) | _EQUIPMENT
+    attributes |= {
+        "SOPInstanceUID": derived_uid("overview", source.to_json(), slide.digest, __version__),
+        "SeriesNumber": 1,
+        "SeriesDescription": "Slide overview, not for diagnosis",
+        "DeviceSerialNumber": "1",
+        "ImageType": ["DERIVED", "PRIMARY", "VOLUME", "RESAMPLED"],
+        "TotalPixelMatrixOriginSequence": [origin],
+    }
+    day = dt.datetime.fromisoformat(str(slide.source.date))
+    return microscopy.picture(
+        attributes, pixels[:height, :width], slide.microns * scale, day, jpeg=False
+    )
+
+
+def _copied(source: Dataset, keywords: tuple[str, ...]) -> dict[str, Any]:
+    return {key: copy.deepcopy(source[key].value) for key in keywords if source.get(key)}
