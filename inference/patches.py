@@ -99,14 +99,16 @@ def patch_affine(centre: Point, spec: PatchSpec, zoom: float = 1.0) -> Array:
     return centred_affine(centre, np.multiply(spec.spacing_mm, zoom), spec.shape)
 
 
-def resample(volume: Volume, affine: Array, shape: tuple[int, ...], outside: float) -> Array:
-    """The volume's values on another grid, interpolated linearly."""
+def resample(
+    volume: Volume, affine: Array, shape: tuple[int, ...], outside: float, order: int = 1
+) -> Array:
+    """The volume's values on another grid: linear, or with `order` 0 from the nearest voxel."""
     return ndimage.affine_transform(
         volume.voxels,
         np.linalg.solve(volume.affine, affine),
         output_shape=shape,
         output=np.float32,
-        order=1,
+        order=order,
         mode="grid-constant",
         cval=outside,
     )

@@ -131,7 +131,7 @@ def largest_first(lesions: Sequence[Outline | Mark]) -> list[Outline | Mark]:
 def inside(scan: Scan, points: ArrayLike) -> Array:
     """Whether each point lies in one of the scan's voxels."""
     indices = to_index(scan.affine, points)
-    return ((indices >= -0.5) & (indices <= _shape(scan) - 0.5)).all(axis=-1)
+    return np.asarray(((indices >= -0.5) & (indices <= _shape(scan) - 0.5)).all(axis=-1))
 
 
 def region(

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pydicom import Dataset, dcmread
 
 from gateway.dicom.headers import text, values
-from gateway.dicom.slices import ENHANCED, MODALITIES, Slice, group
+from gateway.dicom.slices import ENHANCED, MODALITIES, Slice, group, placed
 from gateway.dicom.studies import Instance
 from inference.errors import NotScored
 from inference.volumes import Weighting
@@ -103,10 +103,13 @@ def b_value(one: Slice) -> float | None:
 
 @lru_cache(maxsize=4096)
 def _b_values(instance: Instance) -> dict[int | None, float | None]:
-    dataset = instance.attributes()
-    if instance.header.sop_class not in ENHANCED:
-        return {None: _b_value(dataset, None)}
-    return {n: _b_value(dataset, n) for n in range(1, int(dataset.NumberOfFrames) + 1)}
+    frames = [one.frame for one in placed(instance)]
+    with instance.path.open("rb") as file:
+        try:
+            dataset = dcmread(file, stop_before_pixels=True)
+            return {frame: _b_value(dataset, frame) for frame in frames}
+        except Exception:
+            raise NotScored(f"the header of {instance.header.sop_uid} is damaged") from None
 
 
 def _b_value(dataset: Dataset, frame: int | None) -> float | None:

@@ -15,7 +15,10 @@ from inference.values import Finding
 
 SCHEME = "99ONCOGATE"
 _CONTAINS = hd.sr.RelationshipTypeValues.CONTAINS
-_PROCEDURES = {"CT": Code("25045-6", "LN", "CT unspecified body region")}
+_PROCEDURES = {
+    "CT": Code("25045-6", "LN", "CT unspecified body region"),
+    "MR": Code("25056-3", "LN", "MRI unspecified body region"),
+}
 _IMAGING = Code("363679005", "SCT", "Imaging procedure")
 
 

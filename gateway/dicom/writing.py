@@ -1,4 +1,4 @@
-"""What the SR and SEG writers share: codes, equipment, and a clean copy of the source's header."""
+"""What the DICOM writers share: codes, equipment, and a clean copy of the source's header."""
 
 from io import BytesIO
 from typing import Any
@@ -18,7 +18,7 @@ FINDINGS = {
     "nodule": Code("27925004", "SCT", "Nodule"),
 }
 SIDES = {"left": Code("7771000", "SCT", "Left"), "right": Code("24028007", "SCT", "Right")}
-_SERIES_NUMBERS = {"SR": 9000, "SEG": 9500}
+_SERIES_NUMBERS = {"SR": 9000, "SEG": 9500, "saliency": 8500}
 
 
 def template(dataset: Dataset) -> Dataset:
@@ -54,6 +54,8 @@ def identification(edition: Edition, modality: str) -> dict[str, Any]:
     """Each revision is a series of its own, since many archives never reopen one."""
     result = edition.result
     status = "WITHDRAWN" if edition.withdrawn else edition.status
+    # A map is an image among the scanner's own, so a list of series has to say what it is.
+    name = f"{result.model[:31]} saliency" if modality == "saliency" else result.model[:40]
     algorithm = hd.ContributingEquipment(
         manufacturer=MANUFACTURER,
         purpose_of_reference=Code("109102", "DCM", "Processing Equipment"),
@@ -66,7 +68,7 @@ def identification(edition: Edition, modality: str) -> dict[str, Any]:
         "sop_instance_uid": edition.uid(modality),
         "series_number": _SERIES_NUMBERS[modality] + edition.revision,
         "instance_number": 1,
-        "series_description": f"{result.model[:40]} #{edition.revision} {status}",
+        "series_description": f"{name} #{edition.revision} {status}",
         "manufacturer": MANUFACTURER,
         "manufacturer_model_name": MANUFACTURER,
         "software_versions": __version__,

@@ -136,6 +136,20 @@ def test_each_real_prostate_series_is_found_by_its_weighting(shared):
     assert scan is None and notes.count("and the model takes T1 MR or CT") == 3
 
 
+@pytest.mark.parametrize("depth", [1, 3])
+def test_an_outline_on_the_real_adc_places_the_region_on_the_t2(shared, tmp_path, depth):
+    folder = shared / "studies/mr-prostate-ProstateX-0000"
+    files = sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder / "adc"))
+    image = sitk.ReadImage(files)
+    lesion = np.zeros(image.GetSize()[::-1], bool)
+    lesion[9 - depth // 2 : 10 + depth // 2, 60:67, 40:45] = True
+    drawn = phantoms.Phantom(GRID, [dcmread(file) for file in files], [lesion])
+    study_of(tmp_path, [phantoms.outline(drawn, site=PROSTATE)])
+    scan, centre, notes = choose(study_at(folder, tmp_path), kind("MR", "t2", "lesion"))
+    assert (scan.description, notes) == ("t2_tse_tra", "")
+    assert centre == pytest.approx(image.TransformIndexToPhysicalPoint((42, 63, 9)), abs=0.06)
+
+
 def test_the_real_kidney_region_lies_on_the_series_that_was_outlined(shared):
     study = study_at(shared / "studies/ct-kidney-KiTS-00000")
     scan, centre, notes = choose(study, kind("CT", around="lesion"), organ="kidney")
