@@ -149,9 +149,13 @@ class _Nystrom(nn.Module):
     The class token attends exactly: its one row is cheap, and an approximate one can be negative.
     """
 
+    landmarks: Tensor
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.heads, self.landmarks = math.gcd(width, _HEADS), min(_LANDMARKS, math.ceil(width / 2))
+        self.heads = math.gcd(width, _HEADS)
+        landmarks = torch.arange(min(_LANDMARKS, math.ceil(width / 2)))
+        self.register_buffer("landmarks", landmarks[:, None], persistent=False)
         self.norm = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.local = nn.Conv2d(
@@ -168,7 +172,9 @@ class _Nystrom(nn.Module):
 
         scores = query[:, :, :1] @ key.transpose(2, 3)
         exact = _softmax(scores, kept[:, None, None]) @ value
-        approximate = self._through_landmarks(query, key, value, kept)
+        # Half precision is too coarse for the pseudo-inverse.
+        with torch.autocast(tokens.device.type, enabled=False):
+            approximate = self._through_landmarks(query.float(), key.float(), value.float(), kept)
         mixed = torch.cat([exact, approximate[:, :, 1:]], dim=2) + self.local(value)
         tokens = tokens + self.out(mixed.transpose(1, 2).flatten(2))
         attention = _softmax(scores[:, :, 0, 1:], real[:, None]).mean(1)
@@ -177,10 +183,8 @@ class _Nystrom(nn.Module):
     def _through_landmarks(self, query: Tensor, key: Tensor, value: Tensor, kept: Tensor) -> Tensor:
         # A landmark is the mean of a run of tokens. A short bag leaves some landmarks unused.
         index = torch.arange(kept.shape[1], device=kept.device)
-        run = index * self.landmarks // kept.long().sum(1, keepdim=True)
-        members = (
-            run[:, None] == torch.arange(self.landmarks, device=kept.device)[:, None]
-        ).float()
+        run = index * len(self.landmarks) // kept.long().sum(1, keepdim=True)
+        members = (run[:, None] == self.landmarks).float()
         sizes = members.sum(2, keepdim=True)
         means, used = (members / sizes.clamp(min=1))[:, None], (sizes > 0)[:, None]
         queries, keys, columns = means @ query, (means @ key).transpose(2, 3), used.transpose(2, 3)
@@ -202,8 +206,8 @@ def _pseudo_inverse(matrix: Tensor) -> Tensor:
 
 
 def _only(tiles: Tensor, valid: Tensor) -> Tensor:
-    return torch.where(valid[..., None], tiles, 0.0)
+    return tiles.masked_fill(~valid[..., None], 0)
 
 
 def _softmax(scores: Tensor, valid: Tensor) -> Tensor:
-    return torch.where(valid, scores, torch.finfo(scores.dtype).min).softmax(-1) * valid
+    return scores.masked_fill(~valid, torch.finfo(scores.dtype).min).softmax(-1) * valid

@@ -14,8 +14,10 @@ from torch import nn
 from torch.nn import functional
 
 from inference.training import loop
+from inference.training.balancing import Balance
 
 SETTINGS = loop.Settings(epochs=6, batch_size=8, learning_rate=0.02)
+AVERAGED = replace(SETTINGS, final_learning_rate=0.001, ema=0.99, untrained_counts=True)
 
 
 @pytest.fixture(autouse=True)
@@ -106,15 +108,91 @@ def test_it_stops_early_and_restores_the_best_weights():
     assert loss.item() == pytest.approx(min(losses))
 
 
-def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path):
+class Slide:
+    """A loss of slope 1 in a single weight, which Adam therefore lowers by the learning rate."""
+
+    def __init__(self):
+        self.path = []
+
+    def __call__(self, network, _):
+        if network.training:
+            self.path.append(network.weight.item())
+        return network.weight.sum()
+
+    def run(self, steps_per_epoch, **settings):
+        settings = loop.Settings(batch_size=1, learning_rate=0.1, weight_decay=0, **settings)
+        return loop.train(lambda: nn.Linear(1, 1), self, [0] * steps_per_epoch, [0], settings)
+
+
+def test_the_learning_rate_follows_torchs_cosine_annealing():
+    optimiser, slide, expected = torch.optim.SGD([torch.zeros(1)], 0.1), Slide(), []
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 5, eta_min=0.01)
+    for _ in range(5):
+        expected += schedule.get_last_lr()
+        optimiser.step(), schedule.step()
+
+    trained = slide.run(1, epochs=5, final_learning_rate=0.01)
+
+    steps = -np.diff([*slide.path, trained.network.weight.item()])
+    assert steps == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_moving_average_is_validated_and_returned_but_not_trained_on():
+    slide = Slide()
+
+    trained = slide.run(10, epochs=3, ema=0.6)
+
+    path = slide.path[0] - 0.1 * np.arange(31)
+    averages = [path[0]]
+    for step in range(1, 31):
+        decay = min(0.6, (1 + step) / (10 + step))
+        averages.append(decay * averages[-1] + (1 - decay) * path[step])
+    assert slide.path == pytest.approx(path[:30], abs=1e-4)
+    assert trained.validation_losses == pytest.approx(averages[10::10], abs=1e-4)
+    assert trained.network.weight.item() == pytest.approx(averages[-1], abs=1e-4)
+
+
+def test_the_untrained_network_is_returned_if_it_counts_and_no_epoch_beats_it(tmp_path):
+    def plane():
+        network = nn.Linear(3, 1)
+        nn.init.zeros_(network.weight), nn.init.zeros_(network.bias)
+        return network
+
+    settings = replace(SETTINGS, patience=3, untrained_counts=True)
+    worse = {"build": plane, "validation": Line(7, 1, slope=-1), "work": tmp_path}
     with pytest.raises(Interrupted):
-        run(loss=Loss(stop_after=12), work=tmp_path)
+        run(**worse, settings=settings, loss=Loss(stop_after=7))
+
+    kept = run(**worse, settings=settings)
+
+    assert len(kept.validation_losses) == 3
+    assert not weights(kept).any()
+    assert weights(run(**worse)).any()
+    assert weights(run(build=plane, settings=settings)).any()
+
+
+def test_each_epoch_is_announced_with_the_share_done_even_after_resuming(tmp_path):
+    calls = []
+    hooked = {"work": tmp_path, "before_epoch": lambda *call: calls.append(call)}
+    with pytest.raises(Interrupted):
+        run(**hooked, loss=Loss(stop_after=12))
+
+    trained = run(**hooked)
+
+    assert [share for _, share in calls] == [epoch / 6 for epoch in (1, 2, 3, 3, 4, 5, 6)]
+    assert calls[-1][0] is trained.network
+
+
+@pytest.mark.parametrize("settings", [SETTINGS, AVERAGED])
+def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, settings):
+    with pytest.raises(Interrupted):
+        run(loss=Loss(stop_after=12), work=tmp_path, settings=settings)
     rest, none = Loss(), Loss()
 
-    resumed, repeated = run(loss=rest, work=tmp_path), run(loss=none, work=tmp_path)
+    resumed, repeated = (run(loss=loss, work=tmp_path, settings=settings) for loss in (rest, none))
 
     assert (rest.steps, none.steps) == (4 * 5, 0)
-    whole = run()
+    whole = run(settings=settings)
     assert resumed.validation_losses == whole.validation_losses
     assert torch.equal(weights(resumed), weights(whole))
     assert torch.equal(weights(repeated), weights(whole))
@@ -201,21 +279,34 @@ def with_a_spare_branch():
     return network
 
 
+def with_balanced_tasks():
+    network = nn.Linear(3, 2)
+    network.balance = Balance("gradnorm", {"gentle": 1, "steep": 1})
+    return network
+
+
+def two_tasks(network, batch):
+    shared = network(batch["x"])
+    gentle, steep = ((shared - batch["y"][:, None]) ** 2).mean(0)
+    return network.balance({"gentle": gentle, "steep": 10 * steep}, shared)
+
+
 def launched(folder):
     """What each process of the distributed test runs."""
     work, first, rest = folder / f"work-{os.environ['RANK']}", Loss(), Loss()
-    whole = run(loss=first)
+    whole = run(loss=first, settings=AVERAGED)
     with pytest.raises(Interrupted):
-        run(loss=Loss(stop_after=7), work=work)
-    resumed = run(loss=rest, work=work)
+        run(loss=Loss(stop_after=7), work=work, settings=AVERAGED)
+    resumed = run(loss=rest, work=work, settings=AVERAGED)
     uneven = run(
         build=with_a_spare_branch,
         training=Line(5, 0),
         settings=replace(SETTINGS, batch_size=1),
     )
+    balanced = run(build=with_balanced_tasks, loss=two_tasks, settings=AVERAGED)
     report = {
         "roles": (loop.is_distributed(), loop.is_main()),
-        "weights": [weights(trained) for trained in (whole, resumed, uneven)],
+        "weights": [weights(trained) for trained in (whole, resumed, uneven, balanced)],
         "losses": whole.validation_losses,
         "first_epoch": first.seen[: len(first.seen) // SETTINGS.epochs],
         "resumed_steps": rest.steps,
