@@ -101,6 +101,7 @@ def _map(
         "SeriesDescription": f"Attention {known['series_description']}"[:64],
         "Modality": "SEG",
         "ImageType": ["DERIVED", "PRIMARY"],
+        "PatientOrientation": "",
         "ContentDate": f"{edition.issued:%Y%m%d}",
         "ContentTime": f"{edition.issued:%H%M%S}",
         "ContentLabel": "ATTENTION",
@@ -125,9 +126,12 @@ def _map(
     )
     for reference in derivation.SourceImageSequence:
         reference.PurposeOfReferenceCodeSequence = purpose
-    shared = dataset.SharedFunctionalGroupsSequence[0]
-    shared.DerivationImageSequence = [derivation]
-    shared.SegmentIdentificationSequence = [item(ReferencedSegmentNumber=1)]
+    dataset.SharedFunctionalGroupsSequence[0].DerivationImageSequence = [derivation]
+    # TILED_FULL needs no list of frames, but older readers of segmentations require one.
+    dataset.PerFrameFunctionalGroupsSequence = [
+        item(SegmentIdentificationSequence=[item(ReferencedSegmentNumber=1)])
+        for _ in range(dataset.NumberOfFrames)
+    ]
     dataset.add_new("PixelData", "OB", np.stack(microscopy.frames(levels, 0)).tobytes())
     return dataset
 
@@ -182,8 +186,10 @@ def _overview(study: Study, stack: Stack) -> Dataset:
         XOffsetInSlideCoordinateSystem=round(slide.height * slide.microns / 1000, 6),
         YOffsetInSlideCoordinateSystem=round(slide.width * slide.microns / 1000, 6),
     )
-    attributes = _copied(source, (*_COPIED, *_PLACEMENT, "SeriesInstanceUID")) | _EQUIPMENT
-    attributes |= {
+    attributes = {
+        **_copied(source, (*_COPIED, *_PLACEMENT, "SeriesInstanceUID")),
+        **_EQUIPMENT,
+        "IssuerOfTheContainerIdentifierSequence": [],
         "SOPInstanceUID": derived_uid("overview", source.to_json(), slide.digest, __version__),
         "SeriesNumber": 1,
         "SeriesDescription": "Slide overview, not for diagnosis",

@@ -139,7 +139,7 @@ def _link(table: Table, row: Row) -> Link:
     link = Link(
         patient_id=table.parse(row, "patient_id", _identifier),
         date=table.parse(row, "date", spreadsheets.day),
-        specimen=" ".join(table.parse(row, "specimen", str).split()),
+        specimen=table.parse(row, "specimen", _words),
         issuer=optional("issuer", _identifier) or "",
         birth_date=optional("birth_date", spreadsheets.day),
         sex=optional("sex", _sex) or "",
@@ -160,6 +160,10 @@ def _identifier(text: str, longest: int = 64) -> str:
     if len(text) > longest or "\\" in text or not text.isprintable():
         raise ValueError(f"DICOM takes up to {longest} characters on one line, with no backslash")
     return text
+
+
+def _words(text: str) -> str:
+    return " ".join(re.sub(r"[\x00-\x1f\x7f]", " ", text).split())
 
 
 def _sex(text: str) -> str:

@@ -16,7 +16,7 @@ _SUBSTANCES = {
     "C-22919": "eosin",
     "104210008": "H&E",
 }
-_HE = re.compile(r"\bH ?(&|\+|/|and) ?E\b|\bHE\b|\bha?ematoxylin\W+(and\W+)?eosin\b", re.I)
+_HE = re.compile(r"\bH ?([&+/-]|and) ?E\b|\bHE\b|\bha?ematoxylin\W+(and\W+)?eosin\b", re.I)
 _HAEMATOXYLIN = re.compile(r"((mayer|harris|gill)('?s)? )?ha?ematoxylin", re.I)
 _EOSIN = re.compile(r"((water|spirit) soluble )?eosin( y)?", re.I)
 _OTHER = re.compile(

@@ -90,11 +90,12 @@ class Survey:
 
     def __call__(self, files: Iterable[Path]) -> list[Entry]:
         """A slide is left out while it, or a table that may name it, is being written."""
-        stamps, now = {}, time.monotonic()
+        stamps, states, now = {}, {}, time.monotonic()
         for path in files:
             with suppress(FileNotFoundError):
-                stamps[path] = stamp(path)
-        self._since = {key: self._since.get(key, now) for key in stamps.items()}
+                # A copier may fix the size and the time of a file before it writes the content.
+                states[path], stamps[path] = f"{stamp(path)}:{path.stat().st_ctime_ns}", stamp(path)
+        self._since = {key: self._since.get(key, now) for key in states.items()}
         self._tables = {key: rows for key, rows in self._tables.items() if key in self._since}
         self._scans = {key: scan for key, scan in self._scans.items() if key in self._since}
         busy = {path for (path, _), since in self._since.items() if now - since < self._quiet_s}
@@ -103,7 +104,7 @@ class Survey:
         unread: dict[Path, UsageError] = {}
         waiting = {_key(path) for path in busy}
         for table in filter(is_table, stamps):
-            rows = self._rows(table, stamps[table])
+            rows = self._rows(table, states[table])
             if isinstance(rows, UsageError):
                 beneath = [path for path in slides if path.is_relative_to(table.parent)]
                 unread |= dict.fromkeys(beneath, rows)
@@ -125,7 +126,7 @@ class Survey:
                     reason = "another file's name differs from its own only in letter case"
                     entries.append(entry.refused(Cause.BAD_LINK, reason))
                 else:
-                    entries.append(self._paired(entry, named[key]))
+                    entries.append(self._paired(entry, states[entry.path], named[key]))
         return entries
 
     def _rows(self, path: Path, state: str) -> Rows | UsageError:
@@ -136,9 +137,13 @@ class Survey:
                 self._tables[path, state] = error
             except OSError as error:
                 return UsageError(f"{path}: {error.strerror}")
+            except Exception as error:
+                self._tables[path, state] = UsageError(
+                    f"{path} is damaged ({type(error).__name__})"
+                )
         return self._tables[path, state]
 
-    def _paired(self, entry: Entry, declared: Sequence[Link | UsageError]) -> Entry:
+    def _paired(self, entry: Entry, state: str, declared: Sequence[Link | UsageError]) -> Entry:
         if not declared:
             return entry.refused(Cause.NO_LINK, "no links.csv or links.xlsx names it")
         if error := next((link for link in declared if isinstance(link, UsageError)), None):
@@ -146,7 +151,7 @@ class Survey:
         link, *others = {link for link in declared if isinstance(link, Link)}
         if others:
             return entry.refused(Cause.BAD_LINK, f"{len(others) + 1} rows give it different links")
-        key, ndpi = (entry.path, entry.stamp), entry.path.suffix.lower() == ".ndpi"
+        key, ndpi = (entry.path, state), entry.path.suffix.lower() == ".ndpi"
         try:
             if key not in self._scans:
                 self._scans[key] = _scan(entry.path, ndpi)

@@ -39,7 +39,7 @@ def open_slide(study: Study, slide: Slide) -> Iterator[SlideImage]:
             levels = _levels(stack, files)
         except FileNotFoundError:
             raise Waiting(GONE) from None
-        except (ValueError, AttributeError) as error:
+        except (ValueError, AttributeError, TypeError) as error:
             raise NotScored(f"slide {slide.series_uid} cannot be read: {error}") from None
         yield Pyramid(slide.microns, levels)
 

@@ -121,7 +121,7 @@ def _slide_meaning(instance: Instance) -> tuple[object, ...]:
     try:
         geometry = layer and (layer.width, layer.height, layer.microns)
         return header.series_uid, geometry, pixel_digest(instance.path)
-    except (ValueError, AttributeError):
+    except (ValueError, AttributeError, TypeError, ArithmeticError):
         return (instance.digest,)
 
 

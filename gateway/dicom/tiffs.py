@@ -38,7 +38,9 @@ def open_tiff(path: Path, ndpi: bool) -> Iterator[Tiff]:
     with path.open("rb") as file:
         try:
             # Only its name tells an NDPI, whose offsets are longer than a TIFF's.
-            tiff = _read(tifffile.TiffFile(file, is_ndpi=True if ndpi else None), file.fileno())
+            tiff = _read(
+                tifffile.TiffFile(file, is_ndpi=ndpi or None, _multifile=False), file.fileno()
+            )
         except (ValueError, OSError):
             raise
         except Exception as error:

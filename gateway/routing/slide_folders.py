@@ -3,6 +3,7 @@
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from sqlalchemy import select
 
@@ -35,7 +36,8 @@ class Watcher:
 
     def look(self, stopping: Callable[[], bool] = lambda: False) -> None:
         """One pass over every folder. What fails is tried again in the next."""
-        entries, owners = [], {}
+        entries: list[Entry] = []
+        owners: dict[Path, SlideFolder] = {}
         for folder in self._folders:
             try:
                 found = survey(self._site, folder, self._surveys[folder.name])
