@@ -9,12 +9,13 @@ import highdicom as hd
 import numpy as np
 from pydicom import Dataset
 from pydicom.sr.coding import Code
+from pydicom.tag import Tag
 from pydicom.uid import SegmentationStorage
 
 from gateway import __version__
 from gateway.dicom import layers, microscopy
 from gateway.dicom.headers import MANUFACTURER
-from gateway.dicom.microscopy import code, item
+from gateway.dicom.microscopy import FRAME, code, item
 from gateway.dicom.pyramids import Stack, layer, stacks
 from gateway.dicom.slides import GONE, open_slide
 from gateway.dicom.studies import Study
@@ -98,7 +99,7 @@ def _map(
         "SOPInstanceUID": edition.uid(f"attention {number}"),
         "SeriesInstanceUID": edition.uid(f"attention {number} series"),
         "SeriesNumber": _SERIES_NUMBERS + edition.revision * 100 + number,
-        "SeriesDescription": f"Attention {known['series_description']}"[:64],
+        "SeriesDescription": f"Attention {known['series_description'][-54:]}",
         "Modality": "SEG",
         "ImageType": ["DERIVED", "PRIMARY"],
         "PatientOrientation": "",
@@ -127,13 +128,51 @@ def _map(
     for reference in derivation.SourceImageSequence:
         reference.PurposeOfReferenceCodeSequence = purpose
     dataset.SharedFunctionalGroupsSequence[0].DerivationImageSequence = [derivation]
-    # TILED_FULL needs no list of frames, but older readers of segmentations require one.
-    dataset.PerFrameFunctionalGroupsSequence = [
-        item(SegmentIdentificationSequence=[item(ReferencedSegmentNumber=1)])
-        for _ in range(dataset.NumberOfFrames)
-    ]
+    _list_frames(dataset)
     dataset.add_new("PixelData", "OB", np.stack(microscopy.frames(levels, 0)).tobytes())
     return dataset
+
+
+def _list_frames(dataset: Dataset) -> None:
+    """Older readers of segmentations do not know TILED_FULL, so each frame says where it lies."""
+    origin, spacing = dataset.TotalPixelMatrixOriginSequence[0], layers.spacing(dataset)
+    assert spacing
+    corner = [origin.XOffsetInSlideCoordinateSystem, origin.YOffsetInSlideCoordinateSystem, 0]
+    across, down = np.array(dataset.ImageOrientationSlide, float).reshape(2, 3)
+    dataset.DimensionOrganizationType = "TILED_SPARSE"
+    organisation = dataset.DimensionOrganizationSequence[0].DimensionOrganizationUID
+    dataset.DimensionIndexSequence = [
+        item(
+            DimensionOrganizationUID=organisation,
+            DimensionIndexPointer=Tag(keyword),
+            FunctionalGroupPointer=Tag(group),
+        )
+        for keyword, group in (
+            ("ReferencedSegmentNumber", "SegmentIdentificationSequence"),
+            ("RowPositionInTotalImagePixelMatrix", "PlanePositionSlideSequence"),
+            ("ColumnPositionInTotalImagePixelMatrix", "PlanePositionSlideSequence"),
+        )
+    ]
+    dataset.PerFrameFunctionalGroupsSequence = []
+    for top in range(0, dataset.TotalPixelMatrixRows, FRAME):
+        for left in range(0, dataset.TotalPixelMatrixColumns, FRAME):
+            at = np.array(corner, float) + top * spacing[0] * down + left * spacing[1] * across
+            x, y, z = at.round(7).tolist()
+            position = item(
+                RowPositionInTotalImagePixelMatrix=top + 1,
+                ColumnPositionInTotalImagePixelMatrix=left + 1,
+                XOffsetInSlideCoordinateSystem=x,
+                YOffsetInSlideCoordinateSystem=y,
+                ZOffsetInSlideCoordinateSystem=z,
+            )
+            indices = item(DimensionIndexValues=[1, top // FRAME + 1, left // FRAME + 1])
+            dataset.PerFrameFunctionalGroupsSequence.append(
+                item(
+                    FrameContentSequence=[indices],
+                    PlanePositionSlideSequence=[position],
+                    SegmentIdentificationSequence=[item(ReferencedSegmentNumber=1)],
+                )
+            )
 
 
 def _levels(slide: Slide, attention: Attention) -> tuple[Array, float]:

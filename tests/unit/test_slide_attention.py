@@ -81,6 +81,12 @@ def test_a_slide_from_a_folder_gets_one_overview_for_all_its_maps(linked):
     shown = hd.imread(BytesIO(encoded(overview))).get_total_pixel_matrix(apply_icc_profile=False)
     assert np.abs(shown - PIXELS.reshape(500, 3, 700, 3, 3).mean(axis=(1, 3))).max() <= 1.5
     assert overview.ImagedVolumeWidth == pytest.approx(2100 * 0.0005)
+    last = written.PerFrameFunctionalGroupsSequence[-1].PlanePositionSlideSequence[0]
+    to_slide = hd.spatial.PixelToReferenceTransformer.for_image(
+        written, for_total_pixel_matrix=True
+    )
+    stated = [last.XOffsetInSlideCoordinateSystem, last.YOffsetInSlideCoordinateSystem, 0]
+    assert to_slide(np.array([[256, 0]]))[0] == pytest.approx(stated)
     later, other = maps(linked, revision=2), maps(linked, number=1)
     assert encoded(later[0]) == encoded(overview) and encoded(maps(linked)[1]) == encoded(written)
     assert len({each.SeriesInstanceUID for each in (written, later[1], other[1])}) == 3
