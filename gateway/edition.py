@@ -1,13 +1,22 @@
 """One revision of a case as it goes out: its identifiers, status and wording."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import groupby
 from typing import Literal
 
-from inference.values import Explanation, Finding, Prediction, Result, Source, Used
+from inference.values import (
+    Classification,
+    Contribution,
+    Explanation,
+    Finding,
+    Prediction,
+    Result,
+    Source,
+    Used,
+)
 
 Status = Literal["preliminary", "final", "amended", "entered-in-error"]
 WITHDRAWN: Status = "entered-in-error"
@@ -53,12 +62,24 @@ class Edition:
         """What every rendering says besides its numbers, as (heading, text)."""
         basis = self.result.basis
         if self.withdrawn:
-            yield "Withdrawn", f"Do not use the earlier result: {self.reason}"
+            mapped = any(finding.saliency or finding.attention for finding in self.result.findings)
+            yield (
+                "Withdrawn",
+                f"Do not use the earlier result{', or its heat maps' * mapped}: {self.reason}",
+            )
         else:
             for finding in self.result.findings:
                 yield "Result", summary(self.result, finding)
-                if finding.explanation:
-                    yield "Contributions", _explained(finding.explanation)
+                yield from (("Classification", classes(c)) for c in finding.classifications)
+                if explanation := finding.explanation:
+                    yield "Contributions", _explained(explanation)
+                    if features := _changes(explanation.features):
+                        yield (
+                            "Features",
+                            f"Against the training medians, in percentage points: {features}",
+                        )
+                    if pathways := _changes(explanation.pathways):
+                        yield "Pathways", f"Against unknown genes, in percentage points: {pathways}"
             yield from (("Used", _used(used)) for used in basis.used)
             yield from (("Assumed", assumption) for assumption in basis.assumed)
             if missing := [*basis.missing_modalities, *basis.missing]:
@@ -120,17 +141,25 @@ def _risk(prediction: Prediction) -> str:
 
 
 def _share(probability: float) -> str:
+    if probability >= 0.9995:
+        return "over 99.9%"
     return "under 0.1%" if probability < 0.0005 else f"{probability:.1%}"
 
 
+def classes(classification: Classification) -> str:
+    ranked = sorted(classification.probabilities.items(), key=lambda pair: -pair[1])
+    shares = ", ".join(f"{name.replace('_', ' ')} {_share(share)}" for name, share in ranked)
+    return f"{classification.label}: {shares}"
+
+
 def _explained(explanation: Explanation) -> str:
-    ranked = sorted(explanation.contributions, key=lambda c: -abs(c.change))
-    changes = ", ".join(f"{c.label} {round(c.change * 100, 1) + 0:+.1f}" for c in ranked)
-    start = (
-        f"A patient with the training medians has {_share(explanation.reference_risk)} at the "
-        "last horizon"
-    )
-    return f"{start}. Change in percentage points: {changes}"
+    start = f"{explanation.reference} has {_share(explanation.reference_risk)} at the last horizon"
+    return f"{start}. Change in percentage points: {_changes(explanation.contributions)}"
+
+
+def _changes(contributions: Sequence[Contribution]) -> str:
+    ranked = sorted(contributions, key=lambda c: -abs(c.change))
+    return ", ".join(f"{c.label} {round(c.change * 100, 1) + 0:+.1f}" for c in ranked)
 
 
 def _used(used: Used) -> str:

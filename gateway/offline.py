@@ -1,6 +1,7 @@
 """Scoring with no service: files through the same join, infer and report that `serve` runs."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from gateway.dicom import documents
-from gateway.dicom.series import read_slices
+from gateway.dicom.images import StudyImages
 from gateway.dicom.studies import Identity, Instance, Study, assemble, read_files
 from gateway.edition import Edition, derived_id
 from gateway.errors import UsageError
@@ -22,7 +23,7 @@ from gateway.fhir.source import Needs
 from gateway.routing import identity, inputs
 from gateway.routing.deciding import Scorable, decide
 from gateway.routing.identity import Issuers
-from gateway.routing.join import Candidate, Join
+from gateway.routing.join import Join
 from gateway.routing.outlining import Outliner
 from gateway.settings import Route, Settings, Vocabulary
 from gateway.store.tables import now
@@ -33,6 +34,7 @@ from inference.runtimes import Runtime
 from inference.scoring import score
 
 OUTPUTS = ("result.json", "risk-assessments.json", "sr.dcm", "seg.dcm")
+_MAPS = re.compile(r"(saliency|(attention|slide)-\d+)\.dcm")
 
 
 @dataclass(frozen=True)
@@ -96,20 +98,23 @@ class Desk:
 
 
 def clear(folder: Path) -> None:
-    for name in OUTPUTS:
-        (folder / name).unlink(missing_ok=True)
+    for path in folder.glob("*"):
+        if path.name in OUTPUTS or _MAPS.fullmatch(path.name):
+            path.unlink()
 
 
 def score_files(
     model: Model, runtime: Runtime, desk: Desk, dicom: Sequence[Path], fhir: Sequence[Path]
 ) -> tuple[Edition, dict[str, bytes]]:
     """The result and its files by name. Raises a `Refusal` if there is none."""
-    candidate, decision = _only_case(model, _join(model.manifest, desk, dicom, fhir))
-    result = score(model, decision.evidence, runtime, partial(read_slices, candidate.study))
+    join = _join(model.manifest, desk, dicom, fhir)
+    decision = _only_case(model, join)
+    images = StudyImages.of(decision.evidence, join.trusted)
+    result = score(model, decision.evidence, runtime, images.read_slices, images)
     # The same evidence gives the same UIDs, so that a rerun adds no second copy to an archive.
     case = derived_id("score", decision.fingerprint, model.digest).hex
     edition = Edition(case, 1, "preliminary" if decision.awaiting else "final", now(), result)
-    rendered = documents.render(edition, decision.evidence.scan, candidate.study, desk.catalogue)
+    rendered = documents.render(edition, decision.evidence, images, desk.catalogue)
     bundle = assessments.collection(edition)
     contents = (
         json.dumps({"status": edition.status, **result.model_dump(mode="json")}, indent=2).encode(),
@@ -117,9 +122,8 @@ def score_files(
         rendered.sr,
         rendered.seg,
     )
-    return edition, {
-        name: content for name, content in zip(OUTPUTS, contents, strict=True) if content
-    }
+    files = {name: content for name, content in zip(OUTPUTS, contents, strict=True) if content}
+    return edition, files | rendered.maps
 
 
 def _join(manifest: Declaration, desk: Desk, dicom: Sequence[Path], fhir: Sequence[Path]) -> Join:
@@ -140,16 +144,15 @@ def _join(manifest: Declaration, desk: Desk, dicom: Sequence[Path], fhir: Sequen
     return desk.join(manifest, who, record, studies, uids, from_record=not studies)
 
 
-def _only_case(model: Model, join: Join) -> tuple[Candidate, Scorable]:
+def _only_case(model: Model, join: Join) -> Scorable:
     route = Route(name="score", model=model.manifest.name, match={"Modality": ("*",)})
     decisions = [
-        (c, decide(route, [model], partial(join.evidence, c), timedelta(0)))
-        for c in join.candidates
+        decide(route, [model], partial(join.evidence, c), timedelta(0)) for c in join.candidates
     ]
-    scorable = [(candidate, d) for candidate, d in decisions if isinstance(d, Scorable)]
+    scorable = [d for d in decisions if isinstance(d, Scorable)]
     if len(scorable) > 1:
         raise UsageError(f"the files hold {len(scorable)} cases; give one study at a time")
-    refusals: list[Refusal] = [d.refusal for _, d in decisions if not isinstance(d, Scorable)]
+    refusals: list[Refusal] = [d.refusal for d in decisions if not isinstance(d, Scorable)]
     if holds := [refusal for refusal in refusals if isinstance(refusal, Held)]:
         raise holds[0]
     if not scorable:

@@ -3,6 +3,7 @@
 import csv
 import io
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from gateway import spreadsheets
@@ -14,13 +15,16 @@ from inference.errors import Refusal
 from inference.explaining import explain
 from inference.fitted import Explain
 from inference.forecasting import Forecast, forecast
+from inference.fusion import predicting as fused
+from inference.fusion.explaining import Explainer
 from inference.manifest import Manifest
 from inference.planning import Plan, plan
 from inference.repository import Model
 from inference.runtimes import Runtime
-from inference.values import Anchor, Evidence
+from inference.values import Anchor, Evidence, Explanation
 
-_LAST = ("state", "reason", "condition", "assumed", "missing", "model", "notice")
+_AT_ONCE = 512
+_LAST = ("state", "reason", "condition", "assumed", "missing", "notes", "model", "notice")
 
 
 @dataclass(frozen=True)
@@ -35,13 +39,11 @@ def predict(model: Model, runtime: Runtime, path: Path, explained: bool = False)
     manifest = model.manifest
     if manifest.outcome is None or manifest.segmenter:
         raise UsageError(f"{manifest.name} takes images, not a table; use `oncogate score`")
-    if explained and not manifest.step(Explain):
+    if explained and not (manifest.step(Explain) or manifest.fusion):
         raise UsageError(f"{manifest.name} has no explain step, so it gives no contributions")
     table = spreadsheets.read_file(path, ("patient_id",), manifest.columns)
-    known = [
-        column for name, spec in manifest.inputs.items() for column in tables.columns_of(name, spec)
-    ]
-    unused = tables.unused(table, ["patient_id", *known])
+    columns = tables.Columns(table, manifest.inputs, path.parent)
+    unused = columns.unused(["patient_id"])
     rows = [
         {
             "patient_id": table.parse(row, "patient_id", str),
@@ -52,18 +54,27 @@ def predict(model: Model, runtime: Runtime, path: Path, explained: bool = False)
     scored: list[tuple[dict[str, str], Plan]] = []
     for row, cells in zip(table.rows, rows, strict=True):
         try:
-            scored.append((cells, _plan(table, row, manifest)))
+            scored.append((cells, _plan(table, columns, row, manifest)))
         except (CellError, Refusal) as why:
             cells |= {"state": "not_scored", "reason": str(why).removeprefix(f"{table.name}, ")}
     plans = [prepared for _, prepared in scored]
-    numbers = [_numbers(ahead, manifest.outcome.code) for ahead in forecast(model, plans, runtime)]
-    for figures, explanation in zip(
-        numbers, explain(model, plans, runtime) if explained else (), strict=False
-    ):
+    forecasts, explanations = _answers(model, plans, runtime, explained)
+    numbers = [
+        _numbers(ahead, None if manifest.fusion else manifest.outcome.code) for ahead in forecasts
+    ]
+    for figures, explanation in zip(numbers, explanations, strict=False):
         figures["reference_risk"] = explanation.reference_risk
         figures |= {
             f"due_to_{spreadsheets.key(c.label)}": c.change for c in explanation.contributions
         }
+        for name, listed in (
+            ("features", explanation.features),
+            ("pathways", explanation.pathways),
+        ):
+            if listed:
+                figures[f"top_{name}"] = spreadsheets.inert(
+                    "; ".join(f"{c.label} {c.change:+.4f}" for c in listed)
+                )
     for cells, prepared in scored:
         basis = prepared.basis
         cells |= {
@@ -71,11 +82,12 @@ def predict(model: Model, runtime: Runtime, path: Path, explained: bool = False)
             "condition": "; ".join(basis.conditions),
             "assumed": "; ".join(basis.assumed),
             "missing": "; ".join([*basis.missing_modalities, *basis.missing]),
+            "notes": "; ".join(basis.notes),
         }
     rows[0]["notice"] = NOTICE
     text = io.StringIO()
     writer = csv.DictWriter(
-        text, [*dict.fromkeys(["patient_id", "risk", *(numbers[0] if numbers else ()), *_LAST])]
+        text, [*dict.fromkeys(["patient_id", "risk", *chain(*numbers), *_LAST])]
     )
     writer.writeheader()
     by_row = {id(cells): figures for (cells, _), figures in zip(scored, numbers, strict=True)}
@@ -93,12 +105,30 @@ def predict(model: Model, runtime: Runtime, path: Path, explained: bool = False)
     )
 
 
-def _numbers(ahead: Forecast, outcome: str) -> dict[str, object]:
-    """The model's own outcome comes first, with no prefix."""
+def _answers(
+    model: Model, plans: list[Plan], runtime: Runtime, explained: bool
+) -> tuple[list[Forecast], list[Explanation]]:
+    if not (patients := [prepared.fused for prepared in plans if prepared.fused]):
+        return forecast(model, plans, runtime), explain(model, plans, runtime) if explained else []
+    forecasts, explanations = [], []
+    for start in range(0, len(patients), _AT_ONCE):
+        encoded = fused.encode(model, patients[start : start + _AT_ONCE], runtime)
+        forecasts += fused.forecast(encoded)
+        for index in range(len(encoded.patients)) if explained else ():
+            explanations.append(Explainer(encoded, index).explanation())
+    return forecasts, explanations
+
+
+def _numbers(ahead: Forecast, outcome: str | None) -> dict[str, object]:
+    """The model's own outcome comes first, with no prefix. With None, each patient's first is."""
     figures: dict[str, object] = {}
+    if outcome is None:
+        outcome = figures["outcome"] = ahead.predictions[0].outcome
     for prediction in sorted(ahead.predictions, key=lambda p: p.outcome != outcome):
         prefix = "" if prediction.outcome == outcome else spreadsheets.key(prediction.outcome) + "_"
         own: dict[str, object] = {"risk": prediction.probability, "risk_group": prediction.group}
+        if prefix and prediction.group is None and prediction.points is None:
+            del own["risk_group"], own["risk"]
         if prediction.interval:
             own["risk_low"], own["risk_high"] = prediction.interval
         if prediction.points is not None:
@@ -106,12 +136,14 @@ def _numbers(ahead: Forecast, outcome: str) -> dict[str, object]:
         if prediction.months:
             own[f"risk_{prediction.months}_months"] = prediction.probability
         figures |= {prefix + name: value for name, value in own.items()}
+    for each in ahead.classifications:
+        figures |= {spreadsheets.key(f"{each.code}_{n}"): p for n, p in each.probabilities.items()}
     return figures
 
 
-def _plan(table: Table, row: Row, manifest: Manifest) -> Plan:
-    features = tables.features(table, row, manifest.inputs)
-    anchor = Anchor(organ=manifest.anchor.organ)
+def _plan(table: Table, columns: tables.Columns, row: Row, manifest: Manifest) -> Plan:
+    features = columns.features(row)
+    anchor = Anchor(organ=manifest.anchor.organs[0])
     return plan(
         manifest,
         Evidence(anchor=anchor, features=features, synthetic=tables.is_synthetic(table, row)),

@@ -18,6 +18,7 @@ from gateway.routing.outlining import Outliner
 from gateway.settings import Route, Settings
 from gateway.store import audit, studies
 from gateway.store.database import Database
+from gateway.store.embeddings import Embeddings
 from gateway.store.spool import Spool
 from gateway.store.tables import Case, LiveModel, Outlining, Revision, StudyRow, Watch, now
 from inference.errors import ModelError
@@ -35,6 +36,7 @@ class Site:
         self.models_dir = settings.data_dir / "models"
         self.repository = Repository(SHIPPED, self.models_dir)
         self.spool = Spool(settings.data_dir / "spool")
+        self.embeddings = Embeddings(settings.data_dir / "embeddings")
         self.database = Database(settings.data_dir, settings.database)
         # Set by the service, so that new work starts at once and not at the next poll.
         self.nudge: Callable[[], None] = lambda: None
@@ -181,4 +183,8 @@ def _names(route: Route) -> dict[str, str]:
 
 def _promise(manifest: Manifest) -> tuple[object, ...]:
     outcome = manifest.outcome
-    return manifest.anchor, outcome and (outcome.code, outcome.origin)
+    return (
+        manifest.anchor.kind,
+        set(manifest.anchor.organs),
+        outcome and (outcome.code, outcome.origin),
+    )

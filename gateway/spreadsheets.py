@@ -16,7 +16,7 @@ from dateutil import parser
 
 from gateway import notation
 from gateway.errors import UsageError
-from inference.manifest import Input
+from inference.terms import Input
 
 BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "-"}
 _HEADER_WITHIN = 20

@@ -2,8 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from inference.manifest import Input, Manifest
+from inference.fusion.spec import Fusion
+from inference.manifest import Manifest
 from inference.steps import Tally
+from inference.terms import Input
+
+_GENES_NAMED = 50
 
 
 def card(manifest: Manifest) -> str:
@@ -16,7 +20,9 @@ def _sections(manifest: Manifest) -> Iterator[str]:
     if manifest.training.generated:
         yield "**Fitted to generated data.** It scores test patients only."
     yield manifest.description
-    if outcome := manifest.outcome:
+    if manifest.fusion:
+        yield from _fused(manifest.fusion)
+    elif outcome := manifest.outcome:
         months = ", ".join(map(str, outcome.months))
         yield f"Outcome: {outcome.label}" + (
             f", at {months} months from {outcome.origin}." if months else "."
@@ -38,9 +44,11 @@ def _sections(manifest: Manifest) -> Iterator[str]:
             ],
         )
     yield "## Population"
+    cancers = manifest.fusion.cancers.values() if manifest.fusion else ()
+    further = [criterion for cancer in cancers for criterion in cancer.population]
     yield _table(
         ("For", "When unknown"),
-        [(c.statement, c.assuming or "Not scored") for c in manifest.population],
+        [(c.statement, c.assuming or "Not scored") for c in (*manifest.population, *further)],
     )
     yield "## Inputs"
     yield _table(
@@ -64,7 +72,54 @@ def _sections(manifest: Manifest) -> Iterator[str]:
     yield manifest.licence
 
 
+def _fused(fusion: Fusion) -> Iterator[str]:
+    yield _table(
+        (
+            "Cancer",
+            "Outcome",
+            "Months",
+            "Counted from",
+            "Risk groups",
+            "Inputs of its own",
+            "Scored on",
+        ),
+        [
+            (
+                code,
+                cancer.outcome.label,
+                ", ".join(map(str, cancer.outcome.months)),
+                cancer.outcome.origin or "",
+                ", ".join(
+                    f"{group} from {risk:.1%}" for group, risk in cancer.outcome.thresholds.items()
+                ),
+                ", ".join(f"`{name}`" for name in sorted(cancer.names)),
+                "; ".join(cancer.scales),
+            )
+            for code, cancer in fusion.cancers.items()
+        ],
+    )
+    for code, cancer in fusion.cancers.items():
+        if cancer.causes_on:
+            yield (
+                f"{code} also gives the risks of {' and '.join(cancer.causes.values())}, on: "
+                f"{'; '.join(cancer.causes_on)}."
+            )
+    for head in fusion.heads.values():
+        if head.given_on:
+            yield (
+                f"{head.label} ({', '.join(head.classes)}) is given on: {'; '.join(head.given_on)}."
+            )
+
+
 def _takes(spec: Input) -> str:
+    if panel := spec.panel:
+        genes = (
+            ", ".join(panel.genes)
+            if len(panel.genes) <= _GENES_NAMED
+            else f"{len(panel.genes)} genes"
+        )
+        scale = f", on the {spec.unit} scale" if spec.unit else ""
+        return f"{genes}{scale}; a table has them as `<gene>_{panel.suffix}`"
     numbers = (
         [
             "{:g} to {:g} ".format(*spec.range)

@@ -4,10 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from inference.errors import Refusal
+from inference.fusion.stored import Stored
 from inference.geometry import Array
 from inference.manifest import Declaration
 from inference.planning import Plan, plan
@@ -25,12 +27,21 @@ class Member(Value):
     centre: str = ""
     year: int | None = None
     subgroups: dict[str, str] = {}
+    # The event's `cause`, and the class of each head.
+    labels: dict[str, str] = {}
+    # The name of the file that has the patient's prepared images.
+    pixels: str | None = None
     evidence: Evidence
 
 
 @dataclass(frozen=True)
 class Cohort:
     members: Sequence[Member]
+    # Where the members' `pixels` are.
+    folder: Path | None = None
+
+    def images(self, member: Member) -> Stored | None:
+        return Stored(self.folder / member.pixels) if self.folder and member.pixels else None
 
     @property
     def generated(self) -> bool:
@@ -46,7 +57,7 @@ class Cohort:
         return None if None in days else np.array(days, float)
 
     def take(self, indices: Iterable[int]) -> "Cohort":
-        return Cohort([self.members[index] for index in indices])
+        return Cohort([self.members[index] for index in indices], self.folder)
 
     def plans(
         self, model: Declaration, only: Collection[Modality] | None = None

@@ -13,7 +13,8 @@ from inference.planning import Plan
 from inference.repository import Model
 from inference.runtimes import Runtime
 from inference.steps import Run, Tally
-from inference.values import CurvePoint, Prediction
+from inference.terms import Outcome
+from inference.values import Classification, CurvePoint, Prediction
 
 _Z = 1.959964
 
@@ -41,6 +42,11 @@ class Batch:
             np.cumsum([0, *(len(plan.weights) for plan in plans[:-1])]),
         )
 
+    @classmethod
+    def of_rows(cls, count: int) -> "Batch":
+        """Of plans that have one row each, and whose network has been run."""
+        return cls(np.empty((count, 0)), np.ones(count), np.arange(count))
+
     def mean(self, values: Array) -> Array:
         """Each plan's weighted mean, given values with one row for each row of `inputs`."""
         return np.add.reduceat(values * self.weights[:, None], self.starts)
@@ -50,6 +56,7 @@ class Batch:
 class Forecast:
     predictions: tuple[Prediction, ...]
     curve: tuple[CurvePoint, ...] = ()
+    classifications: tuple[Classification, ...] = ()
 
 
 def network_risks(model: Model, inputs: Array, runtime: Runtime) -> Array:
@@ -79,12 +86,16 @@ def forecast(model: Model, plans: Sequence[Plan], runtime: Runtime) -> list[Fore
         return [Forecast(tuple(tally.read(points))) for points in totals.tolist()]
     assert outcome is not None
     raw = network_risks(model, batch.inputs, runtime)
-    calibrate = manifest.step(Calibrate)
-    if calibrate:
-        risks, bounds = _calibrated(calibrate, batch, raw[:, -1])
-        months, intervals = calibrate.months, bounds.round(6).tolist()
-    else:
-        risks, months, intervals = batch.mean(raw), outcome.months, None
+    if calibrate := manifest.step(Calibrate):
+        return forecasts(outcome, calibrate.months, *calibrated(calibrate, batch, raw[:, -1]))
+    return forecasts(outcome, outcome.months, batch.mean(raw), None)
+
+
+def forecasts(
+    outcome: Outcome, months: tuple[int, ...], risks: Array, bounds: Array | None
+) -> list[Forecast]:
+    """`risks` and `bounds` have a column for each of `months`."""
+    intervals = None if bounds is None else bounds.round(6).tolist()
     columns = {horizon: months.index(horizon) if horizon else 0 for horizon in outcome.horizons}
     return [
         Forecast(
@@ -106,7 +117,7 @@ def forecast(model: Model, plans: Sequence[Plan], runtime: Runtime) -> list[Fore
     ]
 
 
-def _calibrated(step: Calibrate, batch: Batch, raw: Array) -> tuple[Array, Array]:
+def calibrated(step: Calibrate, batch: Batch, raw: Array) -> tuple[Array, Array]:
     """The 95% interval is by the delta method, on the link's scale."""
     each = step.risks(raw)
     risks = batch.mean(each)

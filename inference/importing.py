@@ -38,12 +38,12 @@ def manifest_for(
     (network,), step = manifest.networks.values(), manifest.segmenter
     if step:
         shape = step.patch.input_shape() if isinstance(step, Segment) else step.window.input_shape()
-        if (network.input.shape, network.output.shape[1:]) != (shape, shape[1:]):
+        if (network.inputs[0].shape, network.outputs[0].shape[1:]) != (shape, shape[1:]):
             raise ModelError(
                 f"{path}: the step feeds {list(shape)}, but the network takes "
-                f"{list(network.input.shape)} and gives {list(network.output.shape)}"
+                f"{list(network.inputs[0].shape)} and gives {list(network.outputs[0].shape)}"
             )
-    if isinstance(step, Window) and max(step.finds) > network.output.shape[0] - (
+    if isinstance(step, Window) and max(step.finds) > network.outputs[0].shape[0] - (
         step.window.activation == "softmax"
     ):
         raise ModelError(f"{path}: finds: the network has no label {max(step.finds)}")

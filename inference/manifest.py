@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self, TypeVar
 from pydantic import Field, PositiveInt, StringConstraints, model_validator
 
 from inference.fitted import Calibrate, Chain, Explain, Project, numbered
+from inference.fusion.spec import Fusion, named_by
 from inference.steps import (
     Embed,
     Impute,
@@ -18,124 +19,18 @@ from inference.steps import (
     Tally,
     Window,
 )
-from inference.values import Group, Modality, Value
+from inference.terms import AnchorSpec, Criterion, Input, Name, Outcome
+from inference.values import Modality, Value
 
-Name = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9_-]*$", max_length=48)]
 S = TypeVar("S")
 
 
-class AnchorSpec(Value):
-    """A diagnostic model has a case for each study, a prognostic one for each tumour episode."""
-
-    kind: Literal["study", "episode"]
-    organ: str
-
-
-class Input(Value):
-    """A number within `range`, or one of `values`; some inputs take either. With `size`, a vector.
-
-    `window` is in days around the anchor. `feature` names the catalogue entry, if it is not the
-    input's own name. A modality is present once all its `essential` inputs are, or any input if it
-    has no essential one.
-    """
-
-    label: str
-    modality: Modality
-    feature: str | None = None
-    unit: str | None = None
-    range: tuple[float, float] | None = None
-    values: tuple[str, ...] = ()
-    size: PositiveInt | None = None
-    prefix: str = ""
-    window: tuple[int, int] | None = None
-    preoperative: bool = False
-    specimen: Literal["resection", "biopsy"] = "resection"
-    essential: bool = False
-
-    def category(self, text: str) -> str | None:
-        """The value that `text` spells, in any case, with or without the prefix, or as M or F."""
-        text = (
-            {"f": "female", "m": "male"}.get(text.casefold(), text)
-            if "male" in self.values
-            else text
-        )
-        spelt = "_".join(text.casefold().split())
-        return next(
-            (v for v in self.values if spelt in (v.casefold(), (self.prefix + v).casefold())), None
-        )
-
-    def fault(self, value: float | str | tuple[float, ...]) -> str | None:
-        if self.size or isinstance(value, tuple):
-            fits = isinstance(value, tuple) and len(value) == self.size
-            return None if fits else f"it is not a vector of {self.size} numbers"
-        if isinstance(value, str):
-            if value in self.values:
-                return None
-        elif self.range:
-            low, high = self.range
-            if low <= value <= high:
-                return None
-            unit = f" {self.unit}" if self.unit not in (None, "1") else ""
-            return f"{value:g}{unit} is outside the plausible {low:g} to {high:g}"
-        allowed = [*(["a number"] if self.range else []), *self.values]
-        return f"{value!r} is not {' or '.join(allowed)}"
-
-
-class Criterion(Value):
-    """One condition of the intended population.
-
-    `excludes` gives the reason for each value that is not scored. `conditional` qualifies every
-    prediction for a value. When the answer is unknown, the case is not scored unless `assuming`
-    words an assumption; `unknown` then names the value that stands in.
-    """
-
-    input: str
-    statement: str
-    at_least: float | None = None
-    excludes: dict[str, str] = {}
-    conditional: dict[str, str] = {}
-    unknown: str | None = None
-    assuming: str | None = None
-
-    @model_validator(mode="after")
-    def _assumption_is_stated(self) -> Self:
-        if self.unknown and not self.assuming:
-            raise ValueError("unknown needs assuming")
-        return self
-
-
-class Outcome(Value):
-    """A time to an event, or with no `months` a diagnosis.
-
-    `thresholds` gives the risk at the last horizon from which each group starts.
-    """
-
-    code: Name
-    label: str
-    origin: str | None = None
-    months: tuple[PositiveInt, ...] = ()
-    thresholds: dict[Group, float] = {}
-
-    @model_validator(mode="after")
-    def _horizons_count_from_something(self) -> Self:
-        if list(self.months) != sorted(set(self.months)) or (self.months and not self.origin):
-            raise ValueError("months must rise, and needs an origin")
-        return self
-
-    @property
-    def horizons(self) -> tuple[int | None, ...]:
-        return self.months or (None,)
-
-    def group(self, probability: float) -> Group | None:
-        reached = [(start, name) for name, start in self.thresholds.items() if probability >= start]
-        return max(reached)[1] if reached else None
-
-
 class Tensor(Value):
-    """A float32 tensor. `shape` leaves out the batch axis."""
+    """`shape` leaves out the batch axis. An axis of any length is -1."""
 
     name: Annotated[str, StringConstraints(pattern=r"^[\w./:-]+$")]
-    shape: tuple[PositiveInt, ...]
+    shape: tuple[PositiveInt | Literal[-1], ...]
+    type: Literal["FP32", "UINT8"] = "FP32"
 
 
 class Network(Value):
@@ -143,8 +38,8 @@ class Network(Value):
 
     sha256: str
     max_batch: PositiveInt
-    input: Tensor
-    output: Tensor
+    inputs: tuple[Tensor, ...] = Field(min_length=1)
+    outputs: tuple[Tensor, ...] = Field(min_length=1)
 
 
 class Training(Value):
@@ -176,6 +71,7 @@ class Declaration(Value):
     awaits: tuple[Modality, ...] = ()
     outcome: Outcome | None = None
     steps: tuple[Step, ...]
+    fusion: Fusion | None = None
     limits: tuple[str, ...] = ()
     columns: dict[str, str] = {}
 
@@ -199,10 +95,32 @@ class Declaration(Value):
         return tuple(m for m in Modality if any(m in allowed for allowed in self.combinations))
 
     @property
+    def every_step(self) -> tuple[Step, ...]:
+        """With those that only some cancers take."""
+        cancers = self.fusion.cancers.values() if self.fusion else ()
+        return (*self.steps, *(step for cancer in cancers for step in cancer.steps))
+
+    def for_cancer(self, code: str | None) -> Self:
+        """With only what this cancer takes. With None, only what all of them take."""
+        assert self.fusion
+        own = self.fusion.cancers.get(code or "")
+        others = {name for cancer in self.fusion.cancers.values() for name in cancer.names}
+        others -= {*(own.names if own else ()), *named_by(self.population, self.steps)}
+        return self.model_copy(
+            update={
+                "inputs": {name: spec for name, spec in self.inputs.items() if name not in others},
+                "population": (*self.population, *(own.population if own else ())),
+                "steps": (*self.steps, *(own.steps if own else ())),
+                "outcome": own.outcome if own else self.outcome,
+                "fusion": self.fusion.model_copy(update={"cancers": {code: own} if own else {}}),
+            }
+        )
+
+    @property
     def variables(self) -> dict[str, str]:
         """What the table steps set, in order, each with the step's own variable."""
         found = {}
-        for step in self.steps:
+        for step in self.every_step:
             if isinstance(step, TableStep):
                 size = self.inputs[step.inputs[0]].size if isinstance(step, Embed) else None
                 names = numbered(step.variable, size) if size else [step.variable]
@@ -220,7 +138,7 @@ class Declaration(Value):
 
     def label(self, variable: str) -> str:
         """That of the first input which feeds the variable."""
-        fed = (s for s in self.steps if isinstance(s, TableStep) and not isinstance(s, Impute))
+        fed = (s for s in self.every_step if isinstance(s, TableStep) and not isinstance(s, Impute))
         return next(
             (self.inputs[s.inputs[0]].label for s in fed if s.variable == variable), variable
         )
@@ -231,17 +149,22 @@ class Declaration(Value):
 
     @model_validator(mode="after")
     def _inputs_are_declared(self) -> Self:
-        named = [criterion.input for criterion in self.population]
-        named += [name for step in self.steps for name in getattr(step, "inputs", ())]
-        if unknown := sorted(set(named) - set(self.inputs)):
+        named = named_by(self.population, self.steps) | (
+            self.fusion.names if self.fusion else set()
+        )
+        if unknown := sorted(named - set(self.inputs)):
             raise ValueError(f"inputs: {', '.join(unknown)} used but not declared")
+        if self.fusion:
+            self.fusion.check(self.anchor, self.inputs, self.steps)
+        elif len(self.anchor.organs) > 1 or any(s.panel or s.bag for s in self.inputs.values()):
+            raise ValueError("several organs, a panel or a bag need a fusion section")
         return self
 
 
 class Manifest(Declaration):
     schema_version: Literal[1]
     version: PositiveInt
-    networks: dict[Name, Network]
+    networks: dict[Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9_-]*$")], Network]
     training: Training
     performance: Performance
 
@@ -260,12 +183,22 @@ class Manifest(Declaration):
 
     @model_validator(mode="after")
     def _network_fits(self) -> Self:
+        if self.fusion:
+            named = {self.fusion.networks.get(role) for role in self.fusion.roles}
+            if named != set(self.networks):
+                raise ValueError(f"fusion: it needs a network for {', '.join(self.fusion.roles)}")
+            return self
         ends = [step for step in self.steps if isinstance(step, NetworkStep)]
         if len(ends) != 1:
             raise ValueError("steps: exactly one run, tally, segment or window step is needed")
         (step,) = ends
         if (network := self.networks.get(step.network)) is None:
             raise ValueError(f"steps: no network is named {step.network!r}")
+        tensors = (*network.inputs, *network.outputs)
+        if len(tensors) != 2 or any(end.type != "FP32" for end in tensors):
+            raise ValueError("the network must have one input and one output, both float32")
+        if free := next((end for end in tensors if -1 in end.shape), None):
+            raise ValueError(f"{free.name} needs a free batch axis, then fixed ones")
         if isinstance(step, Run | Tally):
             made = {name for s in self.steps if isinstance(s, Project) for name in s.gives}
             if unset := sorted(set(step.variables) - made - set(self.variables)):
@@ -276,11 +209,11 @@ class Manifest(Declaration):
                 (len(step.variables),),
                 (len(step.scores if isinstance(step, Tally) else self.outcome.horizons),),
             )
-            if (network.input.shape, network.output.shape) != wanted:
+            if (network.inputs[0].shape, network.outputs[0].shape) != wanted:
                 raise ValueError(
                     f"the network must take {wanted[0][0]} columns and give "
                     f"{wanted[1][0]}, but takes "
-                    f"{list(network.input.shape)} and gives {list(network.output.shape)}"
+                    f"{list(network.inputs[0].shape)} and gives {list(network.outputs[0].shape)}"
                 )
         return self
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,16 @@ import yaml
 
 from inference.cards import card
 from inference.errors import ModelError
+from inference.fusion.spec import FUSION, Fusion
 from inference.manifest import Manifest, Network, Tensor
 from inference.repository import MANIFEST, Model
-from inference.runtimes import HASH_PARAMETER
+from inference.runtimes import HASH_PARAMETER, session
 
 # The steps that run a network, each with the largest batch that suits it.
 _RUNNING = {"run": 4096, "tally": 4096, "segment": 16, "window": 4}
+_TYPES = {"tensor(float)": "FP32", "tensor(uint8)": "UINT8"}
+# One network's file, or those of a fused model by their roles.
+Weights = bytes | Mapping[str, bytes]
 
 
 def network_name(name: str, version: int) -> str:
@@ -24,85 +28,92 @@ def network_name(name: str, version: int) -> str:
 
 
 def describe(weights: bytes, max_batch: int) -> Network:
-    """Reads the names and shapes of an ONNX file's one input and one output."""
-    import onnxruntime
-
+    """Reads the names and shapes of an ONNX file's inputs and outputs."""
     try:
-        session = onnxruntime.InferenceSession(weights, providers=["CPUExecutionProvider"])
+        loaded = session(weights)
     except Exception as error:
         raise ModelError(f"the network is not a self-contained ONNX file: {error}") from None
-    ends = [*session.get_inputs(), *session.get_outputs()]
-    if (
-        len(session.get_inputs()) != 1
-        or len(ends) != 2
-        or any(end.type != "tensor(float)" for end in ends)
-    ):
-        raise ModelError("the network must have one input and one output, both float32")
-    for end in ends:
-        if (
-            len(end.shape) < 2
-            or isinstance(end.shape[0], int)
-            or not all(isinstance(n, int) for n in end.shape[1:])
-        ):
+
+    def tensor(end: Any) -> Tensor:
+        if end.type not in _TYPES:
+            raise ModelError(f"{end.name} is a {end.type}, and not float32")
+        if len(end.shape) < 2 or isinstance(end.shape[0], int):
             raise ModelError(
                 f"{end.name} has shape {end.shape}; it needs a free batch axis, then fixed ones"
             )
-    given, taken = (Tensor(name=end.name, shape=end.shape[1:]) for end in ends)
+        shape = [n if isinstance(n, int) else -1 for n in end.shape[1:]]
+        return Tensor.model_validate({"name": end.name, "shape": shape, "type": _TYPES[end.type]})
+
     return Network(
-        sha256=hashlib.sha256(weights).hexdigest(), max_batch=max_batch, input=given, output=taken
+        sha256=hashlib.sha256(weights).hexdigest(),
+        max_batch=max_batch,
+        inputs=tuple(map(tensor, loaded.get_inputs())),
+        outputs=tuple(map(tensor, loaded.get_outputs())),
     )
 
 
-def complete(content: Mapping[str, Any], version: int, weights: bytes) -> Manifest:
-    """Ties a manifest's other fields to its network, under the name that this version gives it."""
-    name = network_name(content["name"], version)
+def complete(content: Mapping[str, Any], version: int, weights: Weights) -> Manifest:
+    """Ties a manifest's other fields to its networks, under the names that this version gives."""
+    name, stamp = network_name(content["name"], version), {"schema_version": 1, "version": version}
+    if not isinstance(weights, bytes):
+        fusion = Fusion.model_validate(content["fusion"])
+        names = {role: name if role == FUSION else f"{name}_{role}" for role in fusion.roles}
+        networks = {names[role]: describe(weights[role], fusion.max_batch(role)) for role in names}
+        named = fusion.model_copy(update={"networks": names})
+        return Manifest.model_validate({**content, **stamp, "fusion": named, "networks": networks})
     steps = [
         step | {"network": name} if step["kind"] in _RUNNING else step for step in content["steps"]
     ]
     max_batch = max(_RUNNING.get(step["kind"], 1) for step in steps)
-    added = {
-        "schema_version": 1,
-        "version": version,
-        "steps": steps,
-        "networks": {name: describe(weights, max_batch)},
-    }
-    return Manifest.model_validate({**content, **added})
+    networks = {name: describe(weights, max_batch)}
+    return Manifest.model_validate({**content, **stamp, "steps": steps, "networks": networks})
 
 
-def write_model(root: Path, manifest: Manifest, weights: bytes) -> Model:
-    """The folder appears whole or not at all."""
-    (network,) = manifest.networks
-    if (root / network).exists():
-        raise ModelError(f"{root / network} exists, and a version never changes")
+def write_model(root: Path, manifest: Manifest, weights: Weights) -> Model:
+    """Each folder appears whole or not at all, and the one with the manifest last."""
+    main = network_name(manifest.name, manifest.version)
+    if isinstance(weights, bytes):
+        files = {main: weights}
+    else:
+        assert manifest.fusion
+        files = {name: weights[role] for role, name in manifest.fusion.networks.items()}
+    if taken := next((root / name for name in files if (root / name).exists()), None):
+        raise ModelError(f"{taken} exists, and a version never changes")
     root.mkdir(parents=True, exist_ok=True)
     declared = manifest.model_dump(mode="json", exclude_none=True)
     text = yaml.safe_dump(
         declared, sort_keys=False, default_flow_style=None, width=100, allow_unicode=True
     )
     with tempfile.TemporaryDirectory(dir=root, prefix=".") as scratch:
-        folder = Path(scratch, network, str(manifest.version))
-        folder.mkdir(parents=True)
-        (folder / "model.onnx").write_bytes(weights)
-        (folder / "card.md").write_text(card(manifest), "utf-8")
-        (folder / MANIFEST).write_text(text, "utf-8")
-        (folder.parent / "config.pbtxt").write_text(triton_config(network, manifest), "utf-8")
-        folder.parent.rename(root / network)
+        for network, content in files.items():
+            folder = Path(scratch, network, str(manifest.version))
+            folder.mkdir(parents=True)
+            (folder / "model.onnx").write_bytes(content)
+            (folder.parent / "config.pbtxt").write_text(triton_config(network, manifest), "utf-8")
+            if network == main:
+                (folder / "card.md").write_text(card(manifest), "utf-8")
+                (folder / MANIFEST).write_text(text, "utf-8")
+        for network in sorted(files, key=lambda name: name == main):
+            Path(scratch, network).rename(root / network)
     return Model(manifest, root)
 
 
 def triton_config(network: str, manifest: Manifest) -> str:
     spec = manifest.networks[network]
 
-    def tensor(role: str, of: Tensor) -> str:
-        return f'{role} [{{ name: "{of.name}" data_type: TYPE_FP32 dims: {list(of.shape)} }}]'
+    def tensors(role: str, of: Sequence[Tensor]) -> str:
+        each = (
+            f'{{ name: "{t.name}" data_type: TYPE_{t.type} dims: {list(t.shape)} }}' for t in of
+        )
+        return f"{role} [{', '.join(each)}]"
 
     lines = [
         f"# Generated from {MANIFEST}.",
         f'name: "{network}"',
         'backend: "onnxruntime"',
         f"max_batch_size: {spec.max_batch}",
-        tensor("input", spec.input),
-        tensor("output", spec.output),
+        tensors("input", spec.inputs),
+        tensors("output", spec.outputs),
         "dynamic_batching {}",
         f"version_policy {{ specific {{ versions: [{manifest.version}] }} }}",
         f'parameters {{ key: "{HASH_PARAMETER}" value {{ string_value: "{spec.sha256}" }} }}',

@@ -3,6 +3,7 @@
 Serving, `score`, `predict` and the training recipes all come through `plan`.
 """
 
+import hashlib
 import math
 from dataclasses import dataclass
 from itertools import product
@@ -10,11 +11,14 @@ from itertools import product
 import numpy as np
 
 from inference.errors import Held, NotScored, Waiting
+from inference.fusion.admitting import Admitted, admit
+from inference.fusion.spec import Fusion
 from inference.geometry import Array
-from inference.manifest import Criterion, Declaration
+from inference.manifest import Declaration
 from inference.measuring import long_axis_mm, volume_ml
 from inference.steps import Segment, Sheet, TableStep
-from inference.values import Basis, Evidence, Feature, Modality, Source, Used
+from inference.terms import MUTATIONS, Criterion, Input
+from inference.values import Basis, Content, Evidence, Feature, Modality, Source, Used
 
 
 @dataclass(frozen=True)
@@ -24,40 +28,57 @@ class Plan:
     basis: Basis
     rows: Array
     weights: Array
+    fused: Admitted | None = None
 
 
 def plan(manifest: Declaration, evidence: Evidence) -> Plan:
     """Raises a `Refusal` that says why, when the model must not score this evidence."""
     if manifest.generated and not evidence.synthetic:
         raise NotScored("the model was fitted to generated data and scores only test patients")
+    if manifest.fusion:
+        manifest = manifest.for_cancer(_cancer(manifest.fusion, evidence))
     features, refused = _admit(manifest, evidence)
     sheet = Sheet(features)
     conditions = _check_population(manifest, sheet, refused)
     notes = [f"{manifest.inputs[name].label} was not used: {why}" for name, why in refused.items()]
     # A category in doubt changes the answer outright, so no assumption may stand in for it.
-    if doubts := [name for name in refused if manifest.inputs[name].range is None]:
+    if doubts := [name for name in refused if manifest.inputs[name].is_category]:
         raise Held("; ".join(f"{manifest.inputs[name].label}: {refused[name]}" for name in doubts))
+    fused = None
     try:
-        for step in manifest.steps:
-            if isinstance(step, TableStep):
-                step.apply(sheet)
-        images = _marked_scan(manifest, evidence)
-        rows, weights = _rows(manifest, sheet)
+        if manifest.fusion:
+            if not manifest.fusion.cancers:
+                raise NotScored("it is not known which of the model's cancers the patient has")
+            fused, images = admit(manifest, sheet, evidence, notes)
+            rows, weights = np.empty((1, 0)), np.ones(1)
+        else:
+            for step in manifest.steps:
+                if isinstance(step, TableStep):
+                    step.apply(sheet)
+            images = _marked_scan(manifest, evidence)
+            rows, weights = _rows(manifest, sheet)
     except Waiting as wait:
         raise Waiting(". ".join([str(wait), *notes, *evidence.notes])) from None
-    modalities = _modalities(manifest, sheet, images)
+    modalities = _modalities(manifest, sheet, images, fused)
     basis = Basis(
         subject=evidence.subject,
         anchor=evidence.anchor,
         modalities=modalities,
         missing_modalities=tuple(m for m in manifest.modalities if m not in modalities),
         used=(*_used(manifest, sheet), *images),
-        assumed=tuple(sheet.assumed),
+        assumed=tuple(dict.fromkeys(sheet.assumed)),
         missing=tuple(manifest.inputs[name].label for name in dict.fromkeys(sheet.lacking)),
         notes=(*notes, *evidence.notes),
         conditions=conditions,
     )
-    return Plan(basis, rows, weights)
+    return Plan(basis, rows, weights, fused)
+
+
+def _cancer(fusion: Fusion, evidence: Evidence) -> str | None:
+    if fusion.by is None:
+        return next(iter(fusion.cancers))
+    stated = evidence.features.get(fusion.by)
+    return str(stated.value) if stated else None
 
 
 def _admit(manifest: Declaration, evidence: Evidence) -> tuple[dict[str, Feature], dict[str, str]]:
@@ -103,7 +124,7 @@ def _check_population(
         if feature := sheet.features.get(criterion.input):
             value = feature.value
             sheet.used[criterion.input] = None
-        elif criterion.input in refused and manifest.inputs[criterion.input].range is None:
+        elif criterion.input in refused and manifest.inputs[criterion.input].is_category:
             continue
         elif criterion.assuming and criterion.input not in refused:
             sheet.assumed.append(criterion.assuming)
@@ -183,7 +204,7 @@ def _rows(manifest: Declaration, sheet: Sheet) -> tuple[Array, Array]:
 
 
 def _modalities(
-    manifest: Declaration, sheet: Sheet, images: tuple[Used, ...]
+    manifest: Declaration, sheet: Sheet, images: tuple[Used, ...], fused: Admitted | None
 ) -> tuple[Modality, ...]:
     present = {used.modality for used in images}
     present |= {manifest.inputs[name].modality for name in sheet.features}
@@ -192,6 +213,8 @@ def _modalities(
         for name, spec in manifest.inputs.items()
         if spec.essential and name not in sheet.used
     }
+    if fused and manifest.fusion:
+        present = {manifest.fusion.parts[part] for part in fused.parts}
     modalities = tuple(m for m in manifest.modalities if m in present)
     if set(modalities) not in [set(allowed) for allowed in manifest.combinations]:
         have = " with ".join(modalities) or "no input"
@@ -200,8 +223,19 @@ def _modalities(
     return modalities
 
 
-def _shown(value: float | str | tuple[float, ...]) -> float | str:
-    return f"a vector of {len(value)} numbers" if isinstance(value, tuple) else value
+def _shown(spec: Input, value: Content) -> float | str:
+    """What stands for many numbers must change with any of them, or no new result would follow."""
+    if isinstance(value, float | str):
+        return value
+    known = spec.panel.aligned(value) if spec.panel and isinstance(value, dict) else value
+    content = f"content {hashlib.sha256(repr(known).encode()).hexdigest()[:12]}"
+    if not (spec.panel and isinstance(known, dict)):
+        return f"a vector of {len(known)} numbers, {content}"
+    tested = f"{len(known)} of the model's {len(spec.panel.genes) or len(known)} genes"
+    if spec.feature != MUTATIONS:
+        return f"{tested}, on the {spec.unit} scale, {content}"
+    mutated = ", ".join(gene for gene, state in known.items() if state) or "none"
+    return f"{mutated} mutated, with a result for {tested}, {content}"
 
 
 def _used(manifest: Declaration, sheet: Sheet) -> list[Used]:
@@ -214,7 +248,7 @@ def _used(manifest: Declaration, sheet: Sheet) -> list[Used]:
             name=name,
             label=spec.label,
             modality=spec.modality,
-            value=_shown((feature := sheet.features[name]).value),
+            value=_shown(spec, (feature := sheet.features[name]).value),
             unit=spec.unit if isinstance(feature.value, float) else None,
             reading=sheet.used.get(name, "reported only"),
             sources=feature.sources,

@@ -4,12 +4,14 @@ from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
-from inference.errors import ModelError
-from inference.manifest import Declaration, Outcome
+from inference.errors import ModelError, describe
+from inference.fusion.options import Options
+from inference.manifest import Declaration
 from inference.repository import read_yaml
 from inference.steps import Measure, TableStep
+from inference.terms import Outcome
 from inference.values import Value
 
 SHIPPED_RECIPES = Path(__file__).with_name("recipes")
@@ -60,6 +62,19 @@ class Recipe(Declaration):
     match: dict[str, str | list[str]] = {}
     baselines: tuple[str, ...] = ()
     method: Method = Method()
+    # For a fused model: its options, and by name the changes to them that it is compared with.
+    network: Options = Options()
+    ablations: dict[str, dict[str, Any]] = {}
+
+    def with_any_combination(self) -> Self:
+        own = list(self.fusion.branches if self.fusion else self.modalities)
+        return self.model_copy(update={"combinations": _subsets(own)})
+
+    def ablated(self, name: str) -> Options:
+        """The network alone, with the first of each choice."""
+        own = self.network
+        plain = {"linear_path": False, "fusion": own.fusion[0], "consistency": own.consistency[0]}
+        return Options.model_validate(_merged(own.model_dump() | plain, self.ablations[name]))
 
     @property
     def families(self) -> tuple[str, ...]:
@@ -86,11 +101,21 @@ class Recipe(Declaration):
             if isinstance(spec.get("values"), list) and not (spec.get("range") or name in criteria):
                 steps += _indicators(name, spec["values"])
         modalities = list(dict.fromkeys(str(spec.get("modality")) for spec in inputs.values()))
-        subsets = [c for size in range(len(modalities)) for c in combinations(modalities, size + 1)]
-        return {"population": [], "steps": steps, "combinations": subsets} | content
+        if isinstance(fusion := content.get("fusion"), dict):
+            steps, modalities = [], list(fusion.get("branches") or ())
+        return {"population": [], "steps": steps, "combinations": _subsets(modalities)} | content
 
     @model_validator(mode="after")
     def _can_be_fitted(self) -> Self:
+        if self.fusion:
+            for name in self.ablations:
+                try:
+                    self.ablated(name)
+                except ValidationError as error:
+                    raise ValueError(f"ablations.{name}: {describe(error)}") from None
+            return self
+        if "network" in self.model_fields_set or self.ablations:
+            raise ValueError("network and ablations need a fusion section")
         if not self.variables or not all(
             isinstance(step, TableStep | Measure) for step in self.steps
         ):
@@ -101,6 +126,10 @@ class Recipe(Declaration):
         if unknown := [family for family in self.families if family not in known]:
             raise ValueError(f"method.families: {unknown[0]} is not one of {', '.join(known)}")
         return self
+
+
+def _subsets(modalities: list[Any]) -> tuple[tuple[Any, ...], ...]:
+    return tuple(c for size in range(len(modalities)) for c in combinations(modalities, size + 1))
 
 
 def _indicators(name: str, values: list[Any]) -> list[dict[str, Any]]:

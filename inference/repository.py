@@ -15,6 +15,7 @@ import yaml
 from pydantic import ValidationError
 
 from inference.errors import ModelError, describe
+from inference.fusion.spec import FUSION
 from inference.manifest import Manifest
 
 SHIPPED = Path(__file__).resolve().parent.parent / "model_repository"
@@ -32,7 +33,10 @@ class Model:
 
     @property
     def folder(self) -> Path:
-        return self.path(next(iter(self.manifest.networks))).parent
+        fusion = self.manifest.fusion
+        return self.path(
+            fusion.networks[FUSION] if fusion else next(iter(self.manifest.networks))
+        ).parent
 
     def weights(self, network: str) -> bytes:
         """The network's file, once it is known to be the one that the manifest describes."""

@@ -12,27 +12,52 @@ from inference.repository import Model
 TRITON_TIMEOUT_S = 60
 # The key in `config.pbtxt` that holds the SHA-256 of the network's file.
 HASH_PARAMETER = "sha256"
+_TYPES = {"FP32": np.float32, "UINT8": np.uint8}
+Tensors = dict[str, Array]
 
 
 class Runtime(ABC):
     name: str
 
     def run(self, model: Model, network: str, batch: Array) -> Array:
-        size = model.manifest.networks[network].max_batch
-        batch = np.ascontiguousarray(batch, np.float32)
-        parts = [self._run(model, network, batch[i : i + size]) for i in range(0, len(batch), size)]
-        output = np.concatenate(parts)
-        if not np.isfinite(output).all():
-            raise ModelError(f"{network} gave a value that is not finite")
+        """For a network with one input and one output."""
+        (tensor,) = model.manifest.networks[network].inputs
+        (output,) = self.call(model, network, {tensor.name: batch}).values()
         return output
+
+    def call(self, model: Model, network: str, inputs: Tensors) -> Tensors:
+        spec = model.manifest.networks[network]
+        given = {t.name: np.ascontiguousarray(inputs[t.name], _TYPES[t.type]) for t in spec.inputs}
+        parts = [
+            self._call(model, network, {n: a[i : i + spec.max_batch] for n, a in given.items()})
+            for i in range(0, len(given[spec.inputs[0].name]), spec.max_batch)
+        ]
+        outputs = {t.name: np.concatenate([part[t.name] for part in parts]) for t in spec.outputs}
+        if not all(np.isfinite(output).all() for output in outputs.values()):
+            raise ModelError(f"{network} gave a value that is not finite")
+        return outputs
 
     def probe(self, model: Model) -> None:
         """Runs each network once: Triton still calls a model ready when its backend has died."""
         for name, network in model.manifest.networks.items():
-            self.run(model, name, np.zeros((1, *network.input.shape)))
+            self.call(
+                model, name, {t.name: np.zeros((1, *np.abs(t.shape))) for t in network.inputs}
+            )
 
     @abstractmethod
-    def _run(self, model: Model, network: str, batch: Array) -> Array: ...
+    def _call(self, model: Model, network: str, inputs: Tensors) -> Tensors: ...
+
+
+def session(weights: bytes) -> Any:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    # Errors only: it warns of each optimisation that it passes over.
+    options.log_severity_level = 3
+    # Idle threads that spin would take the cores that intake needs.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
 
 
 class Embedded(Runtime):
@@ -41,19 +66,15 @@ class Embedded(Runtime):
     def __init__(self) -> None:
         self._sessions: dict[str, Any] = {}
 
-    def _run(self, model: Model, network: str, batch: Array) -> Array:
-        spec = model.manifest.networks[network]
-        if spec.sha256 not in self._sessions:
-            import onnxruntime
+    def load(self, model: Model, network: str) -> Any:
+        digest = model.manifest.networks[network].sha256
+        if digest not in self._sessions:
+            self._sessions[digest] = session(model.weights(network))
+        return self._sessions[digest]
 
-            onnxruntime.disable_telemetry_events()
-            options = onnxruntime.SessionOptions()
-            # Idle threads that spin would take the cores that intake needs.
-            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-            self._sessions[spec.sha256] = onnxruntime.InferenceSession(
-                model.weights(network), options, providers=["CPUExecutionProvider"]
-            )
-        return self._sessions[spec.sha256].run([spec.output.name], {spec.input.name: batch})[0]
+    def _call(self, model: Model, network: str, inputs: Tensors) -> Tensors:
+        names = [tensor.name for tensor in model.manifest.networks[network].outputs]
+        return dict(zip(names, self.load(model, network).run(names, inputs), strict=True))
 
 
 class Triton(Runtime):
@@ -74,10 +95,11 @@ class Triton(Runtime):
             ],
         )
 
-    def _run(self, model: Model, network: str, batch: Array) -> Array:
+    def _call(self, model: Model, network: str, inputs: Tensors) -> Tensors:
         spec, version = model.manifest.networks[network], str(model.manifest.version)
-        tensor = self._grpc.InferInput(spec.input.name, batch.shape, "FP32")
-        tensor.set_data_from_numpy(batch)
+        tensors = [self._grpc.InferInput(t.name, inputs[t.name].shape, t.type) for t in spec.inputs]
+        for tensor in tensors:
+            tensor.set_data_from_numpy(inputs[tensor.name()])
         try:
             # Asked on every call, because a server can be restarted on another repository.
             config = self._client.get_model_config(
@@ -85,12 +107,12 @@ class Triton(Runtime):
             ).config
             if config.parameters[HASH_PARAMETER].string_value != spec.sha256:
                 raise ModelError(f"Triton's {network} version {version} differs from its manifest")
-            reply = self._client.infer(network, [tensor], version, client_timeout=TRITON_TIMEOUT_S)
+            reply = self._client.infer(network, tensors, version, client_timeout=TRITON_TIMEOUT_S)
         except self._grpc.InferenceServerException as error:
             status = str(error.status()).removeprefix("StatusCode.")
             kind = ModelError if status == "INVALID_ARGUMENT" else RuntimeDown
             raise kind(f"Triton answered {status} for {network} version {version}") from None
-        return reply.as_numpy(spec.output.name)
+        return {tensor.name: reply.as_numpy(tensor.name) for tensor in spec.outputs}
 
 
 def connect(triton: str | None) -> Runtime:

@@ -4,22 +4,47 @@ import math
 from functools import partial
 from typing import Any
 
+from inference.errors import NotScored, Waiting
 from inference.explaining import explain
 from inference.forecasting import forecast
+from inference.fusion import predicting
+from inference.fusion.encoding import Encoded
+from inference.fusion.explaining import Explainer
+from inference.fusion.imaging import Cache, Images, Unusable, without
 from inference.measuring import long_axis_mm, volume_ml
 from inference.planning import plan
 from inference.repository import Model
 from inference.runtimes import Runtime
-from inference.segmenting import ReadSlices, Segmenter
+from inference.segmenting import CUT_OFF, ReadSlices, Segmenter
 from inference.steps import Segment
 from inference.values import Evidence, Finding, Result
+from inference.volumes import mask_from
 
 
-def score(model: Model, evidence: Evidence, runtime: Runtime, read_slices: ReadSlices) -> Result:
-    """`read_slices` gives the voxels of the named slices of `evidence.scan`."""
+def score(
+    model: Model,
+    evidence: Evidence,
+    runtime: Runtime,
+    read_slices: ReadSlices,
+    images: Images | None = None,
+    cache: Cache = lambda _, make: make(),
+) -> Result:
+    """`read_slices` gives the voxels of the named slices of `evidence.scan`.
+
+    A fused model takes its pixels from `images`, and does without an image that it cannot prepare.
+    """
     manifest = model.manifest
     prepared = plan(manifest, evidence)
-    if (step := manifest.segmenter) and evidence.scan:
+    if prepared.fused:
+        try:
+            encoded = predicting.encode(model, [prepared.fused], runtime, [images], cache)
+        except Unusable as fault:
+            try:
+                return score(model, without(evidence, fault), runtime, read_slices, images, cache)
+            except Waiting as wait:
+                raise NotScored(str(wait)) from None
+        findings = _fused(encoded)
+    elif (step := manifest.segmenter) and evidence.scan:
         segmenter = Segmenter(evidence.scan, partial(runtime.run, model, step.network), read_slices)
         findings = (
             segmenter.at_marks(step, evidence.marks)
@@ -47,9 +72,36 @@ def score(model: Model, evidence: Evidence, runtime: Runtime, read_slices: ReadS
     )
 
 
+def _fused(encoded: Encoded) -> tuple[Finding, ...]:
+    (patient,), (ahead,) = encoded.patients, predicting.forecast(encoded)
+    explainer, (largest, *others) = Explainer(encoded, 0), _tumours(patient.evidence)
+    update = {
+        "predictions": ahead.predictions,
+        "curve": ahead.curve,
+        "classifications": ahead.classifications,
+        "explanation": explainer.explanation(),
+        "saliency": explainer.saliency(),
+        "attention": explainer.attention(),
+    }
+    modality, scan = encoded.fusion.modality_of("volume"), patient.evidence.scan
+    if modality and scan and patient.centre and not patient.evidence.outlines:
+        branch, seen = encoded.fusion.branches[modality], encoded.seen[modality][0]
+        if branch.kind == "volume" and branch.segments:
+            mask, cut_off = mask_from(seen["tumour"][0], seen["affine"], scan, patient.centre)
+            if mask and not cut_off:
+                # A reader's own line stands.
+                length = largest.long_axis_mm or long_axis_mm(mask)
+                update |= {"mask": mask, "volume_ml": volume_ml(mask), "long_axis_mm": length}
+            else:
+                update["note"] = CUT_OFF if mask else "The model outlined no tumour"
+    return (largest.model_copy(update=update), *others)
+
+
 def agree(one: Result, other: Result) -> bool:
     """Whether two results are the same but for the runtime, and its rounding."""
-    return _close(*(result.model_dump(mode="json", exclude={"runtime"}) for result in (one, other)))
+    # A level of a heat map may round either way.
+    ignored: Any = {"runtime": True, "findings": {"__all__": {"saliency", "attention"}}}
+    return _close(*(result.model_dump(mode="json", exclude=ignored) for result in (one, other)))
 
 
 def _close(one: Any, other: Any) -> bool:

@@ -41,16 +41,26 @@ class Sheet:
 
 
 class Choose(Value):
-    """Sets a variable from the first listed input that has a number, or a value among `codes`."""
+    """Sets a variable from the first listed input that has a number, or a value among `codes`.
+
+    With `pick: highest`, the inputs say the same thing, and the highest of them counts.
+    """
 
     kind: Literal["choose"]
     variable: str
     inputs: tuple[str, ...]
     codes: dict[str, float] = {}
     assuming: dict[str, str] = {}
+    pick: Literal["first", "highest"] = "first"
 
     def apply(self, sheet: Sheet) -> None:
-        if found := sheet.first(self.inputs, self.codes):
+        names = self.inputs
+        if self.pick == "highest":
+            given = filter(
+                None, (Sheet(sheet.features).first((name,), self.codes) for name in names)
+            )
+            names = (max(given, key=lambda pair: pair[1], default=names)[0],)
+        if found := sheet.first(names, self.codes):
             name, sheet.variables[self.variable] = found
             if name in self.assuming:
                 sheet.assumed.append(self.assuming[name])

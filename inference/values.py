@@ -7,12 +7,15 @@ from typing import Literal
 from pydantic import BaseModel
 
 from inference.geometry import Mask, Matrix, Point
+from inference.heat import Attention, Saliency
 
 Side = Literal["left", "right"]
 Group = Literal["low", "moderate", "high"]
 Kind = Literal["tumour", "nodule", "organ"]
 # Months, and the probability of no event until then.
 CurvePoint = tuple[int, float]
+# A number, a category, a vector, or a number for each gene.
+Content = float | str | tuple[float, ...] | dict[str, float]
 
 
 class Value(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -40,7 +43,7 @@ class Feature(Value):
     """One value, in the unit that the manifest asks for. `low` and `high` bound the normal
     range."""
 
-    value: float | str | tuple[float, ...]
+    value: Content
     low: float | None = None
     high: float | None = None
     sources: tuple[Source, ...] = ()
@@ -174,10 +177,25 @@ class Contribution(Value):
 
 
 class Explanation(Value):
-    """The reference patient's risk and the contributions add up to the last horizon's risk."""
+    """The reference patient's risk and the contributions add up to the last horizon's risk.
+
+    A fused model's contributions are its modalities. It also names the `features` and `pathways`
+    that count the most, each with all else as it is.
+    """
 
     reference_risk: float
+    reference: str = "A patient with the training medians"
     contributions: tuple[Contribution, ...]
+    features: tuple[Contribution, ...] = ()
+    pathways: tuple[Contribution, ...] = ()
+
+
+class Classification(Value):
+    """The probability of each class, such as a molecular subtype."""
+
+    code: str
+    label: str
+    probabilities: dict[str, float]
 
 
 class Finding(Value):
@@ -191,7 +209,10 @@ class Finding(Value):
     mask: Mask | None = None
     predictions: tuple[Prediction, ...] = ()
     curve: tuple[CurvePoint, ...] = ()
+    classifications: tuple[Classification, ...] = ()
     explanation: Explanation | None = None
+    saliency: Saliency | None = None
+    attention: tuple[Attention, ...] = ()
     note: str | None = None
 
 

@@ -13,7 +13,7 @@ from gateway.routing.lesions import Lesions
 from gateway.routing.population import Population
 from gateway.routing.selection import Episode
 from gateway.settings import Vocabulary
-from inference.manifest import Input
+from inference.terms import Input
 from inference.values import Feature
 from tests.ward import SCAN_DAY
 

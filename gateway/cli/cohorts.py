@@ -27,6 +27,7 @@ T = TypeVar("T")
 class Public(StrEnum):
     TCGA_KIDNEY = "tcga-kidney"
     KITS23 = "kits23"
+    TCGA_UROLOGY = "tcga-urology"
 
 
 def _track(items: Sequence[T]) -> Iterable[T]:
@@ -121,11 +122,15 @@ def generate(
     out: Folder,
     patients: Annotated[int, typer.Option(min=1, max=100_000)] = 200,
     seed: Annotated[int, typer.Option(min=0)] = 0,
+    multimodal: Annotated[
+        bool, typer.Option("--multimodal", help="With slides and mutations too, for a fused model.")
+    ] = False,
 ) -> None:
     """Write synthetic DICOM, FHIR and outcomes with a planted signal, and a recipe for them."""
-    from gateway.cohorts.generating import generate as write
+    from gateway.cohorts import generating
+    from gateway.cohorts import multimodal as four_way
 
-    write(out, patients, seed, _track)
+    (four_way if multimodal else generating).generate(out, patients, seed, _track)
     typer.echo(f"Wrote {patients} generated patients to {out}")
 
 
@@ -134,10 +139,14 @@ def convert(
     name: Public,
     table: Annotated[Path, typer.Argument(exists=True, dir_okay=False)],
     out: Annotated[Path, typer.Option(metavar="FILE", dir_okay=False)],
+    embeddings: Annotated[
+        bool, typer.Option("--embeddings", help="For tcga-urology: write the image embeddings too.")
+    ] = False,
 ) -> None:
-    """Turn a public cohort's table into one that the kidney recipes take."""
+    """Turn a public cohort's table into one that the shipped recipes take."""
     with training_stack():
         from inference.training import public_cohorts
     if out.resolve() == table.resolve():
         raise UsageError("--out would overwrite the table")
-    out.write_text(public_cohorts.convert(name.value, table), "utf-8")
+    bags = out.with_name(f"{out.stem}-bags") if embeddings else None
+    out.write_text(public_cohorts.convert(name.value, table, bags), "utf-8")

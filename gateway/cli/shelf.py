@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from gateway.cli.common import open_site
 from gateway.errors import UsageError
 from inference.manifest import Declaration, Manifest
-from inference.packaging import write_model
+from inference.packaging import Weights, write_model
 from inference.repository import SHIPPED, Model, Repository
 from inference.runtimes import Embedded, Runtime
 
@@ -72,5 +72,5 @@ class Shelf:
             raise UsageError(f"{name} is a shipped model's name; give this one another")
         return max(Repository(self.root).versions(name), default=0) + 1
 
-    def put(self, manifest: Manifest, weights: bytes) -> Model:
+    def put(self, manifest: Manifest, weights: Weights) -> Model:
         return write_model(self.root, manifest, weights)

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -26,7 +26,10 @@ if TYPE_CHECKING:
     from inference.cohort import Cohort
     from inference.evaluation.trial import Trial
     from inference.manifest import Declaration
+    from inference.packaging import Weights
+    from inference.recipe import Recipe
     from inference.repository import Model
+    from inference.training.fused.members import Supplies
 
 Work = Annotated[
     Path, typer.Option(metavar="DIR", help="Keeps finished splits, so that a run resumes.")
@@ -41,6 +44,19 @@ CrossFit = Annotated[
             "other folds."
         ),
     ),
+]
+PathwayFile = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        exists=True,
+        dir_okay=False,
+        help="For a fused recipe: a GMT file, or a table of name and genes.",
+    ),
+]
+Encoders = Annotated[
+    list[str] | None,
+    typer.Option(metavar="ROLE=FILE", help="For a fused recipe: pretrained weights. Repeatable."),
 ]
 WORK = Path("oncogate-work")
 
@@ -58,12 +74,15 @@ def load_cohort(path: Path, model: "Declaration", others: Sequence["Model"] = ()
 
     inputs = model.with_inputs_of([other.manifest for other in others]).inputs
     if path.is_dir():
-        cohort = folders.read(path, model.anchor, inputs, predictors=model.inputs)
+        cohort = folders.read(path, model, inputs)
     else:
-        timed = bool(model.outcome and model.outcome.months)
-        cohort, unused = tables.read_cohort(path, inputs, model.anchor.organ, timed, model.columns)
+        timed = bool(model.fusion or (model.outcome and model.outcome.months))
+        cohort, unused = tables.read_cohort(
+            path, inputs, model.anchor.organs[0], timed, model.columns
+        )
         _note(f"{path}: not inputs of {model.name}, so not used", unused)
     used = {name for step in model.steps for name in getattr(step, "inputs", ())}
+    used |= model.fusion.names if model.fusion else set()
     held = {name for member in cohort.members for name in member.evidence.features}
     lacking = used - held - {measure.inputs[0] for measure in model.measures}
     _note(f"{path}: missing for every patient", sorted(lacking))
@@ -100,6 +119,34 @@ def _report(trial: "Trial", path: Path) -> None:
     typer.echo(f"Wrote {path} and {path.with_suffix('.json').name}")
 
 
+def _reports(trials: "Mapping[str, Trial]", path: Path) -> None:
+    """A model of several cancers has a report for each."""
+    from gateway.spreadsheets import key
+
+    for code, trial in trials.items():
+        _report(trial, path.with_stem(f"{path.stem}-{key(code)}") if len(trials) > 1 else path)
+
+
+def _supplies(
+    recipe: "Recipe", pathways: Path | None, encoders: list[str] | None, work: Path, jobs: int
+) -> "Supplies":
+    from gateway.cohorts.pathways import read
+    from inference.training.fused.members import Supplies
+
+    if recipe.fusion is None:
+        if pathways or encoders:
+            raise UsageError(
+                f"--pathways and --encoder are for a fused recipe, and {recipe.name} is none"
+            )
+    elif recipe.fusion.modality_of("pathways") and pathways is None:
+        raise UsageError("give the pathways, such as Reactome's GMT file, with --pathways")
+    files = {role: Path(file) for role, _, file in (text.partition("=") for text in encoders or ())}
+    for role, file in files.items():
+        if not file.is_file():
+            raise UsageError(f"--encoder {role}: write ROLE=FILE, with a file that exists")
+    return Supplies(read(pathways) if pathways else {}, files, work, jobs or -1)
+
+
 def _is_main() -> bool:
     """Under a launcher, every process trains and the first one writes."""
     return os.environ.get("RANK", "0") == "0"
@@ -122,6 +169,8 @@ def train(
     cross_fit: CrossFit = False,
     work: Work = WORK,
     jobs: Jobs = 0,
+    pathways: PathwayFile = None,
+    encoder: Encoders = None,
 ) -> None:
     """Fit, validate, calibrate and export a model, as its next version."""
     from inference import recipe as recipes
@@ -144,24 +193,35 @@ def train(
     else:
         declared = recipes.load(recipe)
         baselines = [shelf.model(name) for name in declared.baselines]
+        supplies = _supplies(declared, pathways, encoder, work, jobs)
+        if declared.fusion and external:
+            raise UsageError("test a fused model on a second cohort with `oncogate evaluate`")
         second = (
             pipeline.External(external.stem, load_cohort(external, declared), cross_fit)
             if external
             else None
         )
         patients = load_cohort(cohort, declared, baselines)
-        trained = pipeline.train(
-            declared, patients, baselines, Workshop(work, jobs or -1), version, second
-        )
+        weights: Weights
+        if declared.fusion:
+            from inference.training.fused import pipeline as fused
+
+            manifest, weights, trials = fused.train(
+                declared, patients, baselines, supplies, version
+            )
+        else:
+            workshop = Workshop(work, jobs or -1)
+            trained = pipeline.train(declared, patients, baselines, workshop, version, second)
+            manifest, weights, trials = trained.manifest, trained.weights, {"": trained.trial}
         if not _is_main():
             return
-        model = shelf.put(trained.manifest, trained.weights)
+        model = shelf.put(manifest, weights)
         print_table(
             ("Measure", "Value"),
             model.manifest.performance.figures.items(),
             f"{model.manifest.training.method} {model.manifest.performance.method}",
         )
-        _report(trained.trial, work / f"{declared.name}-v{version}.html")
+        _reports(trials, work / f"{declared.name}-v{version}.html")
     typer.echo(f"Wrote {model.folder}")
 
 
@@ -183,6 +243,8 @@ def evaluate(
     models: Models = None,
     work: Work = WORK,
     jobs: Jobs = 0,
+    pathways: PathwayFile = None,
+    encoder: Encoders = None,
 ) -> None:
     """Write a report on a model, or on a recipe."""
     from inference import recipe as recipes
@@ -197,20 +259,28 @@ def evaluate(
         if Path(target).is_file():
             raise UsageError("a recipe needs --split random, centre or temporal")
         model, others = shelf.model(target), [shelf.model(name) for name in compare or ()]
-        trial = pipeline.evaluate_model(
-            model, load_cohort(cohort, model.manifest, others), others, shelf.runtime, cross_fit
-        )
+        patients = load_cohort(cohort, model.manifest, others)
+        if model.manifest.fusion:
+            from inference.training.fused import pipeline as fused
+
+            trials = fused.evaluate_model(model, patients, others, shelf.runtime)
+        else:
+            trials = {
+                "": pipeline.evaluate_model(model, patients, others, shelf.runtime, cross_fit)
+            }
     else:
         recipe = recipes.load(target)
         others = [
             shelf.model(name) for name in dict.fromkeys([*recipe.baselines, *(compare or ())])
         ]
-        trial = pipeline.evaluate_recipe(
-            recipe,
-            load_cohort(cohort, recipe, others),
-            split.value,
-            others,
-            Workshop(work, jobs or -1),
-        )
+        supplies = _supplies(recipe, pathways, encoder, work, jobs)
+        patients = load_cohort(cohort, recipe, others)
+        if recipe.fusion:
+            from inference.training.fused import pipeline as fused
+
+            trials = fused.evaluate_recipe(recipe, patients, split.value, others, supplies)
+        else:
+            workshop = Workshop(work, jobs or -1)
+            trials = {"": pipeline.evaluate_recipe(recipe, patients, split.value, others, workshop)}
     if _is_main():
-        _report(trial, out)
+        _reports(trials, out)

@@ -1,5 +1,6 @@
 """Builds a pseudonymised cohort with the join that serves, as of each patient's prediction date."""
 
+import hashlib
 import hmac
 import os
 import secrets
@@ -15,6 +16,7 @@ from gateway.cohorts import folders, tables
 from gateway.cohorts.folders import Entry, Exclusion, Index
 from gateway.cohorts.opting_out import OptedOut, OptOuts
 from gateway.cohorts.tables import Listed
+from gateway.dicom.images import StudyImages
 from gateway.dicom.studies import Identity, Instance, Study
 from gateway.errors import UsageError
 from gateway.fhir.folder import Files
@@ -26,6 +28,8 @@ from gateway.routing.join import Join
 from gateway.settings import Route
 from inference.cohort import Member, cause
 from inference.errors import Held, NotScored, Refusal
+from inference.fusion import stored
+from inference.fusion.imaging import Unusable, without
 from inference.manifest import Declaration
 from inference.planning import plan
 from inference.recipe import Recipe
@@ -78,7 +82,12 @@ class Builder:
                 opted_out += 1
             except Refusal as refusal:
                 excluded.append(Exclusion(line=entry.row.line, reason=cause(refusal)))
-        for stale in set((self.out / "patients").iterdir()) - kept:
+        kept_pixels = {self.out / folders.PIXELS / m.pixels for m in members if m.pixels}
+        for stale in (
+            {*self.out.glob("patients/*"), *self.out.glob(f"{folders.PIXELS}/*")}
+            - kept
+            - kept_pixels
+        ):
             stale.unlink()
         present = Counter(
             name for member in members for name in _present(self.joined, member.evidence)
@@ -92,6 +101,7 @@ class Builder:
             opted_out=opted_out,
             excluded=tuple(excluded),
             missing={name: len(members) - present[name] for name in self.joined.inputs},
+            images=folders.preparation(self.recipe),
         )
         folders.write(self.out / folders.INDEX, index)
         return index
@@ -99,7 +109,7 @@ class Builder:
     def _listed(self, patients: Path) -> list[Listed]:
         table = spreadsheets.read_file(patients, ("patient_id",), self.recipe.columns)
         tables.unused(table, tables.OUTCOME_COLUMNS)
-        entries = list(tables.listed(table, bool(self.recipe.outcome.months)))
+        entries = list(tables.listed(table, bool(self.recipe.fusion or self.recipe.outcome.months)))
         for entry in entries:
             if entry.prediction_date is None:
                 raise table.error(entry.row, "prediction_date", "it is empty")
@@ -145,14 +155,37 @@ class Builder:
         if (
             path.exists()
             and (done := Entry.model_validate_json(path.read_bytes())).made_from == made_from
+            and not (
+                done.member.pixels and not (self.out / folders.PIXELS / done.member.pixels).exists()
+            )
         ):
             return done.member
-        record, evidence = self._join(entry, files)
+        record, evidence, studies = self._join(entry, files)
+        evidence, pixels = self._with_pixels(evidence, StudyImages.of(evidence, studies))
         member = Member(
-            id=self._pseudonym("record", record), evidence=_anonymous(evidence), **entry.outcome
+            id=self._pseudonym("record", record),
+            evidence=_anonymous(evidence),
+            pixels=pixels,
+            **entry.outcome,
         )
         folders.write(path, Entry(made_from=made_from, member=member))
         return member
+
+    def _with_pixels(self, evidence: Evidence, images: StudyImages) -> tuple[Evidence, str | None]:
+        """The evidence with just the images that the model takes, and the file that has them."""
+        patient = plan(self.recipe, evidence).fused
+        if patient is None or self.recipe.fusion is None:
+            return evidence.model_copy(update={"scan": None}), None
+        try:
+            content = stored.pack(self.recipe.fusion, patient, images)
+        except Unusable as fault:
+            return self._with_pixels(without(evidence, fault), images)
+        taken = {"scan": evidence.scan if patient.centre else None, "slides": patient.slides}
+        name = f"{hashlib.sha256(content).hexdigest()[:32]}.npz" if content else None
+        if content and name:
+            (self.out / folders.PIXELS).mkdir(exist_ok=True)
+            (self.out / folders.PIXELS / name).write_bytes(content)
+        return evidence.model_copy(update=taken), name
 
     @cached_property
     def _recipe_digest(self) -> str:
@@ -165,7 +198,7 @@ class Builder:
             self.desk.catalogue.site,
         )
 
-    def _join(self, entry: Listed, files: list[Instance]) -> tuple[str, Evidence]:
+    def _join(self, entry: Listed, files: list[Instance]) -> tuple[str, Evidence, list[Study]]:
         day = entry.prediction_date
         assert day is not None
         who = Identity(self.desk.system, entry.patient_id)
@@ -204,15 +237,16 @@ class Builder:
                 iter(refusals), NotScored("no study or tumour is known by the prediction date")
             )
         latest = max(found, key=lambda evidence: evidence.anchor.date or day)
+        if len({evidence.anchor.organ for evidence in found}) > 1:
+            raise NotScored("there are tumours in two organs, and one outcome")
         if len({evidence.anchor.side for evidence in found}) > 1:
             raise NotScored("there is a tumour on each side, and the list names no side")
         features = {n: f for n, f in latest.features.items() if n not in self._hindsight}
         if self._hindsight:
             features |= self._for_baselines(join_with(whole), latest.anchor)
         synthetic = match.patient.is_test or latest.synthetic
-        return match.patient.id, latest.model_copy(
-            update={"features": features, "synthetic": synthetic}
-        )
+        update = {"features": features, "synthetic": synthetic}
+        return match.patient.id, latest.model_copy(update=update), join.trusted
 
     @cached_property
     def _hindsight(self) -> tuple[str, ...]:
@@ -220,7 +254,9 @@ class Builder:
         return tuple(name for name in self.joined.inputs if name not in self.recipe.inputs)
 
     def _for_baselines(self, join: Join, anchor: Anchor) -> dict[str, Feature]:
-        for candidate in (c for c in join.candidates if anchor.side in (c.side, None)):
+        for candidate in (
+            c for c in join.candidates if c.organ == anchor.organ and anchor.side in (c.side, None)
+        ):
             with suppress(Refusal):
                 found = join.evidence(candidate, self.joined).features
                 return {name: found[name] for name in self._hindsight if name in found}
@@ -246,14 +282,20 @@ def _present(model: Declaration, evidence: Evidence) -> set[str]:
 
 
 def _anonymous(evidence: Evidence) -> Evidence:
-    """Values and outlines stay. Identifiers, dates, quotations and UIDs go."""
+    """Values, outlines and geometry stay. Identifiers, dates, quotations and UIDs go."""
     nowhere = {"source": Source(kind="dicom", reference="")}
+    scan, blank = evidence.scan, dict.fromkeys(("series_uid", "description", "digest"), "")
     return Evidence(
         anchor=Anchor(organ=evidence.anchor.organ, side=evidence.anchor.side),
         features={
             name: f.model_copy(update={"sources": ()}) for name, f in evidence.features.items()
         },
         refused=dict.fromkeys(evidence.refused, "the record's value could not be used"),
+        scan=scan and scan.model_copy(update=blank | {"slices": ("",) * len(scan.slices)}),
+        slides=tuple(
+            slide.model_copy(update=blank | nowhere | {"series_uid": str(place), "study_uid": ""})
+            for place, slide in enumerate(evidence.slides)
+        ),
         marks=tuple(mark.model_copy(update=nowhere | {"id": ""}) for mark in evidence.marks),
         outlines=tuple(outline.model_copy(update=nowhere) for outline in evidence.outlines),
         organs=tuple(organ.model_copy(update=nowhere) for organ in evidence.organs),

@@ -1,6 +1,7 @@
-"""A built cohort on disk: `cohort.json`, and a file in `patients/` for each pseudonym."""
+"""A built cohort on disk: `cohort.json`, a file in `patients/` for each pseudonym, and
+`pixels/`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -9,10 +10,13 @@ from pydantic import ValidationError
 from gateway.errors import UsageError
 from inference.cohort import Cohort, Member
 from inference.errors import describe
-from inference.manifest import AnchorSpec, Input
-from inference.values import Value
+from inference.manifest import Declaration
+from inference.slides.tiling import TileSpec
+from inference.terms import AnchorSpec, Input
+from inference.values import Modality, Value
+from inference.volumes import VolumeSpec
 
-INDEX = "cohort.json"
+INDEX, PIXELS = "cohort.json", "pixels"
 
 
 class Exclusion(Value):
@@ -32,6 +36,8 @@ class Index(Value):
     opted_out: int
     excluded: tuple[Exclusion, ...]
     missing: dict[str, int]
+    # How the images in `pixels/` were prepared.
+    images: dict[Modality, VolumeSpec | TileSpec] = {}
 
 
 class Entry(Value):
@@ -45,15 +51,21 @@ def entry_path(folder: Path, pseudonym: str) -> Path:
     return folder / "patients" / f"{pseudonym}.json"
 
 
+def preparation(model: Declaration) -> dict[Modality, VolumeSpec | TileSpec]:
+    return {
+        modality: branch.volume if branch.kind == "volume" else branch.tiles
+        for modality, branch in (model.fusion.branches.items() if model.fusion else ())
+        if branch.kind == "volume" or branch.kind == "slides"
+    }
+
+
 def write(path: Path, value: Value) -> None:
     partial = path.with_suffix(".partial")
     partial.write_text(value.model_dump_json(indent=1, exclude_defaults=True), "utf-8")
     partial.replace(path)
 
 
-def read(
-    folder: Path, anchor: AnchorSpec, inputs: Mapping[str, Input], predictors: Collection[str]
-) -> Cohort:
+def read(folder: Path, model: Declaration, inputs: Mapping[str, Input]) -> Cohort:
     """Refuses a cohort whose inputs were joined in another way than the model would join them."""
     if not (folder / INDEX).exists():
         raise UsageError(f"{folder} is no finished cohort; run `oncogate cohort build` to its end")
@@ -69,14 +81,23 @@ def read(
     for name, spec in inputs.items():
         built = index.inputs.get(name)
         if (
-            anchor != index.anchor
+            model.anchor != index.anchor
             or built is None
-            or (name in predictors and name in index.hindsight)
+            or (name in model.inputs and name in index.hindsight)
             or built.model_dump(include=how) != spec.model_dump(include=how)
         ):
             raise UsageError(
                 f"{folder} was not built with {name} as it is needed here; build it again "
                 "from a recipe that has this model's inputs, and the others as baselines"
             )
+    for modality, wanted in preparation(model).items():
+        if index.images.get(modality) != wanted:
+            raise UsageError(f"{folder} has its {modality} prepared in another way; build it again")
+    if lost := next(
+        (m.pixels for m in members if m.pixels and not (folder / PIXELS / m.pixels).is_file()), None
+    ):
+        raise UsageError(f"{folder / PIXELS / lost} is missing; build the cohort again")
     # The order decides the splits, so it must not depend on the key.
-    return Cohort(sorted(members, key=lambda member: member.model_dump_json(exclude={"id"})))
+    return Cohort(
+        sorted(members, key=lambda member: member.model_dump_json(exclude={"id"})), folder / PIXELS
+    )

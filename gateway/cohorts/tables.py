@@ -5,16 +5,19 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from gateway import spreadsheets
 from gateway.errors import UsageError
 from gateway.spreadsheets import Row, Table, key
 from inference.cohort import MONTH_DAYS, Cohort, Member
 from inference.fitted import numbered
-from inference.manifest import Input
-from inference.values import Anchor, Evidence, Feature
+from inference.terms import MUTATIONS, Input, gene_symbol
+from inference.values import Anchor, Content, Evidence, Feature
 
 _TIMES = {"days": 1, "months": MONTH_DAYS, "years": 365.25}
 OUTCOME_COLUMNS = (
@@ -48,17 +51,88 @@ def plain_id(patient_id: str) -> str:
     return patient_id.strip().casefold().lstrip("0")
 
 
-def columns_of(name: str, spec: Input) -> list[str]:
-    return numbered(key(name), spec.size) if spec.size else [key(name)]
+class Columns:
+    """Where a table has each input. A panel has a column for each gene, and one for its scale."""
+
+    def __init__(self, table: Table, inputs: Mapping[str, Input], folder: Path) -> None:
+        self._table, self._inputs, self._folder = table, inputs, folder
+        self._columns = {
+            name: numbered(key(name), spec.size) if spec.size and not spec.bag else [key(name)]
+            for name, spec in inputs.items()
+            if not spec.panel
+        }
+        self._genes = {
+            name: {
+                column: gene_symbol(column.removesuffix(ending))
+                for column in table.columns
+                if column.endswith(ending := f"_{key(spec.panel.suffix)}")
+            }
+            for name, spec in inputs.items()
+            if spec.panel
+        }
+
+    def unused(self, others: Collection[str]) -> list[str]:
+        panels = (
+            column for name, genes in self._genes.items() for column in (_scale(name), *genes)
+        )
+        return unused(self._table, [*others, *chain(*self._columns.values()), *panels])
+
+    def features(self, row: Row) -> dict[str, Feature]:
+        """Raises `CellError`. A bad cell is never taken as a missing one."""
+        found, parse = {}, partial(self._table.parse, row)
+        for name, spec in self._inputs.items():
+            if spec.panel:
+                if values := self._panel(row, name, spec):
+                    found[name] = Feature(value=values)
+            elif not row.cells.keys().isdisjoint(columns := self._columns[name]):
+                value: Content
+                if spec.bag:
+                    value = parse(columns[0], partial(self._bag, spec))
+                elif spec.size:
+                    value = tuple(parse(column, spreadsheets.number) for column in columns)
+                else:
+                    value = parse(columns[0], partial(spreadsheets.parse_input, spec))
+                found[name] = Feature(value=value)
+        return found
+
+    def _panel(self, row: Row, name: str, spec: Input) -> dict[str, float]:
+        table, read = self._table, _mutated if spec.feature == MUTATIONS else spreadsheets.number
+        values = {
+            gene: table.parse(row, column, read)
+            for column, gene in self._genes[name].items()
+            if column in row.cells
+        }
+        if values and spec.unit and key(row.cells.get(_scale(name), "")) != key(spec.unit):
+            problem = (
+                f"it must say {spec.unit}, the only scale on which the model takes {spec.label}"
+            )
+            raise table.error(row, _scale(name), problem)
+        return values
+
+    def _bag(self, spec: Input, text: str) -> tuple[float, ...]:
+        """The cell names a NumPy file beside the table, with a row for each vector."""
+        try:
+            rows = np.atleast_2d(np.load(self._folder / text)).astype(float)
+        except (OSError, EOFError, TypeError, ValueError):
+            raise ValueError(f"{text} cannot be read as a .npy file of numbers") from None
+        if rows.shape[1:] != (spec.size,) or not len(rows) or not np.isfinite(rows).all():
+            raise ValueError(f"{text} must hold rows of {spec.size} finite numbers")
+        return tuple(rows.ravel().tolist())
+
+
+def _scale(name: str) -> str:
+    return f"{key(name)}_scale"
+
+
+def _mutated(text: str) -> float:
+    return float(_flag({"mutated": "1", "wild_type": "0", "wildtype": "0"}.get(key(text), text)))
 
 
 def unused(table: Table, known: Collection[str]) -> list[str]:
     """A misspelt column would be read as a missing input, so a near miss is an error."""
-    absent = set(known) - set(table.columns)
+    absent, wanted = set(known) - set(table.columns), set(known)
     others = [
-        column
-        for column in table.columns
-        if column not in known and not column.startswith("group_")
+        c for c in table.columns if c not in wanted and not c.startswith(("group_", "label_"))
     ]
     for column in others:
         near = difflib.get_close_matches(column, absent, 1, 0.8)
@@ -71,24 +145,6 @@ def unused(table: Table, known: Collection[str]) -> list[str]:
     if not table.rows:
         raise UsageError(f"{table.name}: there is no row under the header")
     return others
-
-
-def features(table: Table, row: Row, inputs: Mapping[str, Input]) -> dict[str, Feature]:
-    """Raises `CellError`. A bad cell is never taken as a missing one."""
-    found = {}
-    for name, spec in inputs.items():
-        columns = columns_of(name, spec)
-        if not any(column in row.cells for column in columns):
-            continue
-        if spec.size:
-            found[name] = Feature(
-                value=tuple(table.parse(row, c, spreadsheets.number) for c in columns)
-            )
-        else:
-            found[name] = Feature(
-                value=table.parse(row, columns[0], partial(spreadsheets.parse_input, spec))
-            )
-    return found
 
 
 def listed(table: Table, timed: bool) -> Iterator[Listed]:
@@ -127,6 +183,11 @@ def listed(table: Table, timed: bool) -> Iterator[Listed]:
             "centre": labels.pop("centre", ""),
             "year": table.parse(row, "year", _year) if "year" in row.cells else day and day.year,
             "subgroups": {c.removeprefix("group_"): cell for c, cell in labels.items()},
+            "labels": {
+                column.removeprefix("label_"): cell
+                for column, cell in row.cells.items()
+                if column.startswith("label_")
+            },
         }
         yield Listed(row, patient_id, outcome, day)
 
@@ -136,17 +197,14 @@ def read_cohort(
 ) -> tuple[Cohort, list[str]]:
     """The cohort, and the columns that were not used."""
     table = spreadsheets.read_file(path, ("patient_id",), renamed)
-    known = [
-        *OUTCOME_COLUMNS,
-        *(column for name, spec in inputs.items() for column in columns_of(name, spec)),
-    ]
-    others = unused(table, known)
+    columns = Columns(table, inputs, path.parent)
+    others = columns.unused(OUTCOME_COLUMNS)
     members = [
         Member(
             id=f"line-{entry.row.line}",
             evidence=Evidence(
                 anchor=Anchor(organ=organ),
-                features=features(table, entry.row, inputs),
+                features=columns.features(entry.row),
                 synthetic=is_synthetic(table, entry.row),
             ),
             **entry.outcome,

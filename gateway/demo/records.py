@@ -1,5 +1,6 @@
 """Generated FHIR records. Every patient is tagged HTEST."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from gateway.fhir.elements import Json
@@ -67,6 +68,24 @@ def observation(who: str, name: str, loinc: str, day: str, value: Json | str, **
         **stated,
     }
     return _about("Observation", who, name, elements | more)
+
+
+def mutations(who: str, day: str, studied: Sequence[str], mutated: Sequence[str]) -> list[Json]:
+    """As in HL7's Genomics Reporting: the region studied, and a variant for each mutated gene."""
+
+    def naming(genes: Sequence[str]) -> list[Json]:
+        return [
+            {"code": concept(LOINC, "48018-6"), "valueCodeableConcept": {"text": g}} for g in genes
+        ]
+
+    present = {"valueCodeableConcept": concept(LOINC, "LA9633-4")}
+    return [
+        observation(who, "studied", "53041-0", day, "panel", component=naming(studied)),
+        *(
+            observation(who, gene, "69548-6", day, "", component=naming([gene]), **present)
+            for gene in mutated
+        ),
+    ]
 
 
 def procedure(who: str, name: str, snomed: str, day: str, **more: Any) -> Json:

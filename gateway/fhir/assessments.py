@@ -183,12 +183,25 @@ def _explanation(finding: Finding) -> Iterator[Json]:
         yield _extension("survival", extension=parts)
     if explanation := finding.explanation:
         yield _extension("reference-risk", valueQuantity=_percentage(explanation.reference_risk))
-        for contribution in explanation.contributions:
+        for name, listed in (
+            ("contribution", explanation.contributions),
+            ("top-feature", explanation.features),
+            ("top-pathway", explanation.pathways),
+        ):
+            for contribution in listed:
+                parts = [
+                    {"url": "feature", "valueString": contribution.label},
+                    {"url": "change", "valueQuantity": _percentage(contribution.change)},
+                ]
+                yield _extension(name, extension=parts)
+    for classification in finding.classifications:
+        for name, share in classification.probabilities.items():
             parts = [
-                {"url": "feature", "valueString": contribution.label},
-                {"url": "change", "valueQuantity": _percentage(contribution.change)},
+                {"url": "of", "valueString": classification.label},
+                {"url": "class", "valueString": name},
+                {"url": "probability", "valueQuantity": _percentage(share)},
             ]
-            yield _extension("contribution", extension=parts)
+            yield _extension("classification", extension=parts)
 
 
 def _percentage(probability: float) -> Json:

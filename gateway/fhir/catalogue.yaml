@@ -282,7 +282,8 @@ features:
       non_carcinoma:
         icdo: 88??/3 89??/3 9???/3
         words: "wilms|nephroblastoma|lymphoma|sarcoma\\b"
-      other_carcinoma: {icdo: 8???/3, words: "(adeno|squamous cell |ductal |lobular |small cell )carcinoma"}
+      adenocarcinoma: {icdo: 8140/3 8550/3 8551/3, words: adenocarcinoma}
+      other_carcinoma: {icdo: 8???/3, words: "(squamous cell |ductal |lobular |small cell )carcinoma"}
 
   diabetes:
     condition: true
@@ -358,6 +359,7 @@ concepts:
   suspected: {sct: "162573006", words: "suspect|suspicious|possible|probable|rule out|\\br/o\\b|\\?"}
   past: {icd10: Z85*, words: "history of|\\bh/o\\b|status post|\\bs/p\\b"}
   not_the_patient: {icd10: Z80* Z12*, words: "family history|screening|^(at |high |increased )*risk (of|for)|^no "}
+  transurethral: {sct: 386792000 386791007, words: "\\bTUR(BT|B|P)?\\b|transurethral"}
   neoadjuvant: {sct: 373847000 829591000000101, words: neo-?adjuvant}
   pathology_report:
     service: SP PAT CP

@@ -1,6 +1,8 @@
 """Mutations from HL7 genomics Observations, and expression from a declared table or attachment."""
 
+import hashlib
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -11,12 +13,18 @@ from gateway.fhir.dates import When
 from gateway.fhir.elements import Attachment, Concept, Observation
 from gateway.fhir.facts import ELSEWHERE, Fact, Reading, Site
 from gateway.fhir.record import is_expression
+from inference.terms import gene_symbol
 from inference.values import Source
 
 MUTATED, WILD_TYPE = "mutated", "wild_type"
+_ABOUT = ("patient_id", "date", "site")
 _GENE = "48018-6"
 _PRESENT, _ABSENT, _GERMLINE = "LA9633-4", "LA9634-2", "LA6683-2"
-_HARMLESS = {"LA6675-8", "LA26334-5", "SO:0001819"}
+# Benign and likely benign; synonymous, intronic, and in the 5' or 3' untranslated region.
+_HARMLESS = {"LA6675-8", "LA26334-5", "SO:0001819", "SO:0001627", "SO:0001623", "SO:0001624"}
+_IN_POPULATION, _IN_SAMPLE = "92821-8", "81258-6"
+# A variant is a polymorphism from the first frequency up, and a likely artefact under the second.
+_COMMON, _FAINT = 0.01, 0.02
 _COPY_NUMBER = {"SO:0001742", "SO:0001743", "SO:0001019"}
 # The HGVS forms and the variant identifier.
 _NAMES_A_VARIANT = {"48004-6", "48005-3", "81290-9", "81252-9"}
@@ -47,11 +55,8 @@ def mutation(chart: Chart, gene: str) -> list[Fact]:
             for code in (part.value_codeable_concept or Concept()).codes
         }
         result = (variant.value_codeable_concept or Concept()).codes
-        if not names(variant) & {gene.upper(), ""} or answers & {
-            _GERMLINE,
-            *_HARMLESS,
-            *_COPY_NUMBER,
-        }:
+        ignored = answers & {_GERMLINE, *_HARMLESS, *_COPY_NUMBER} or _is_noise(variant)
+        if ignored or not names(variant) & {gene.upper(), ""}:
             continue
         if _ABSENT in result:
             # One named variant being absent says nothing of the rest of the gene.
@@ -71,6 +76,27 @@ def mutation(chart: Chart, gene: str) -> list[Fact]:
     return hits + [fact for fact in clear if all(_apart(fact.site, hit.site) for hit in hits)]
 
 
+def genes(chart: Chart) -> list[str]:
+    """Every gene that the record names."""
+    concepts = (c for o in chart.record.observations if o.stands for c in _values(o, _GENE))
+    return sorted({gene_symbol(phrase) for concept in concepts for phrase in concept.phrases})
+
+
+def _is_noise(variant: Observation) -> bool:
+    for part in variant.component:
+        quantity = part.value_quantity
+        if quantity and quantity.value is not None and not quantity.comparator:
+            percent = "%" in (quantity.code, quantity.unit)
+            share = float(quantity.value) / (100 if percent else 1)
+            # With no unit, 0.5 may be a percentage, and is then no polymorphism.
+            common = _IN_POPULATION in part.code.codes and (percent or quantity.code == "1")
+            if (common and share >= _COMMON) or (
+                _IN_SAMPLE in part.code.codes and 0 < share < _FAINT
+            ):
+                return True
+    return False
+
+
 def _apart(one: Site, other: Site) -> bool:
     return bool(one.organs and other.organs and one.organs.isdisjoint(other.organs))
 
@@ -84,14 +110,33 @@ def _hgnc(code: str) -> str:
     return code.removeprefix("HGNC:")
 
 
-def expression(chart: Chart, gene: str, scale: str | None) -> list[Fact]:
+@dataclass(frozen=True)
+class Profile:
+    """One specimen's expression, as written, by gene. Equal profiles have equal readings."""
+
+    fact: Fact
+    cells: dict[str, list[str]]
+
+
+def profiles(chart: Chart, scale: str | None) -> list[Profile]:
     declared = chart.catalogue.site.expression
     if declared is None:
         return []
-    facts = list(_tabled(chart, declared.table, gene) if declared.table else _attached(chart, gene))
+    found = list(_tabled(chart, declared.table) if declared.table else _attached(chart))
     if declared.scale.casefold() != (scale or "").casefold():
-        wrong = Reading(problem=f"it is on the {declared.scale} scale, and the model takes {scale}")
-        return [Fact(wrong, fact.when, fact.sources, fact.site) for fact in facts]
+        wrong = f"it is on the {declared.scale} scale, and the model takes {scale}"
+        return [Profile(each.fact.doubted(wrong), each.cells) for each in found]
+    return found
+
+
+def expression(chart: Chart, gene: str, scale: str | None) -> list[Fact]:
+    facts = []
+    for each in profiles(chart, scale):
+        cells = each.cells.get(gene_symbol(gene), [])
+        if not each.fact.reading.problem:
+            facts += [replace(each.fact, reading=_number(cell)) for cell in cells]
+        elif cells or not each.cells:
+            facts.append(each.fact)
     return facts
 
 
@@ -102,7 +147,13 @@ def _number(text: str) -> Reading:
         return Reading(problem=str(error))
 
 
-def _attached(chart: Chart, gene: str) -> Iterator[Fact]:
+def _named(cells: dict[str, list[str]]) -> Reading:
+    return Reading(
+        f"profile {hashlib.sha256(repr(sorted(cells.items())).encode()).hexdigest()[:12]}"
+    )
+
+
+def _attached(chart: Chart) -> Iterator[Profile]:
     for report in chart.record.reports:
         if not is_expression(report, chart.catalogue):
             continue
@@ -110,10 +161,10 @@ def _attached(chart: Chart, gene: str) -> Iterator[Fact]:
         site = Site(frozenset(chart.catalogue.organs_in(*said)), chart.catalogue.sides(*said))
         for attachment in report.presented_form:
             try:
-                cells = _by_gene(attachment.data).get(gene.upper(), [])
-                yield from (chart.fact(report, _number(cell), site) for cell in cells)
+                cells = _by_gene(attachment.data)
+                yield Profile(chart.fact(report, _named(cells), site), cells)
             except (UsageError, ValueError) as error:
-                yield chart.fact(report, Reading(problem=str(error)), site)
+                yield Profile(chart.fact(report, Reading(problem=str(error)), site), {})
 
 
 @lru_cache(maxsize=8)
@@ -122,11 +173,11 @@ def _by_gene(data: str) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for row in table.rows:
         if "value" in row.cells:
-            found.setdefault(row.cells.get("gene", "").upper(), []).append(row.cells["value"])
+            found.setdefault(gene_symbol(row.cells.get("gene", "")), []).append(row.cells["value"])
     return found
 
 
-def _tabled(chart: Chart, path: Path, gene: str) -> Iterator[Fact]:
+def _tabled(chart: Chart, path: Path) -> Iterator[Profile]:
     system = chart.catalogue.site.patient_id_system
     try:
         rows = read_table(path, path.stat().st_ctime_ns)
@@ -134,13 +185,14 @@ def _tabled(chart: Chart, path: Path, gene: str) -> Iterator[Fact]:
         raise Outage("ehr.expression.table cannot be read; `oncogate doctor` says why") from None
     for identifier in chart.record.patient.identifier:
         for row in rows.get(identifier.value, ()) if system in (None, identifier.system) else ():
-            if cell := row.cells.get(spreadsheets.key(gene)):
-                day = spreadsheets.day(row.cells["date"])
-                said = Concept(text=row.cells.get("site"))
-                organs = chart.catalogue.organs_in(said) or ({ELSEWHERE} if said.text else set())
-                source = Source(kind="table", reference=path.name, date=day.isoformat())
-                site = Site(frozenset(organs), chart.catalogue.sides(said))
-                yield Fact(_number(cell), When(day, day), (source,), site)
+            cells = {gene_symbol(c): [cell] for c, cell in row.cells.items() if c not in _ABOUT}
+            day = spreadsheets.day(row.cells["date"])
+            said = Concept(text=row.cells.get("site"))
+            organs = chart.catalogue.organs_in(said) or ({ELSEWHERE} if said.text else set())
+            source = Source(kind="table", reference=path.name, date=day.isoformat())
+            site = Site(frozenset(organs), chart.catalogue.sides(said))
+            if cells:
+                yield Profile(Fact(_named(cells), When(day, day), (source,), site), cells)
 
 
 @lru_cache(maxsize=1)

@@ -285,8 +285,8 @@ def _without_record(site: Site, watch_id: str, otherwise: Refusal | None) -> lis
     with site.database.write() as session:
         for case in gathering.cases_of(session, watch_id):
             old = revisions.standing(case)
-            study = old and revisions.anchor_study(old)
-            moved = study and not _still_there(session, study, case.watch.patient)
+            studies = {revisions.anchor_study(old), *revisions.slide_studies(old)} if old else ()
+            moved = any(s and not _still_there(session, s, case.watch.patient) for s in studies)
             refusal = _withdrawal(case) or (Withdrawn(MOVED) if moved else otherwise)
             drafts += refuse(session, case, refusal) if refusal else []
         return [draft.id for draft in drafts]

@@ -62,7 +62,7 @@ def plan(
             add(destination, [], edition.withdrawn)
         elif destination != EHR:
             # One each, so that an archive which takes no SEG still gets the SR.
-            for digest in filter(None, (revision.seg, revision.sr)):
+            for digest in filter(None, (revision.seg, revision.sr, *revision.maps)):
                 add(destination, [digest], edition.withdrawn)
         elif edition.withdrawn or site.settings.ehr.write_back.release == "automatic":
             add_to_ehr(edition, PENDING)

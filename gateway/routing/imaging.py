@@ -1,17 +1,20 @@
-"""Chooses the one series of a study that a model's region of interest is cut from."""
+"""Chooses a fused model's images: the series that its region is cut from, and the slides."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 from gateway.dicom.acquisition import acquisition
 from gateway.dicom.series import stack
 from gateway.dicom.slices import MODALITIES, NO_VOLUME, Slice, placed
+from gateway.dicom.slides import slides_of
 from gateway.dicom.studies import Instance, Study
 from gateway.routing.lesions import Lesions
+from gateway.routing.selection import Answer
 from inference import volumes
 from inference.errors import NotScored, Refusal
 from inference.geometry import Mask
-from inference.values import Mark, Outline, Scan
+from inference.values import Feature, Mark, Outline, Scan, Slide
 from inference.volumes import SeriesSpec, VolumeSpec
 
 # An outline from another series of the study may overhang by a slice and still be wholly shown.
@@ -60,6 +63,25 @@ def scan_for(study: Study, spec: VolumeSpec, seen: Lesions) -> tuple[Scan | None
             return best.scan, _notes(candidates, reasons) + _caveats(best, study, seen)
     wanted = " or ".join(dict.fromkeys(kind.label for kind in spec.series))
     return None, _notes(candidates, others | reasons) or [f"The study has no {wanted} series"]
+
+
+def slides_for(studies: Sequence[Study], counted: Answer) -> tuple[list[Slide], list[str]]:
+    """The slides that the `slides` feature `counted`, and notes on any others that there are."""
+    own = (
+        {source.reference for source in counted.sources} if isinstance(counted, Feature) else set()
+    )
+    slides, notes = [], []
+    for study in studies:
+        found, faults = slides_of(study)
+        slides += [slide for slide in found if slide.source.reference in own]
+        notes += faults
+        notes += [
+            f"The slide {slide.series_uid} was not used: it is not known to be of this tumour's "
+            "specimen"
+            for slide in found
+            if slide.source.reference not in own
+        ]
+    return slides, notes
 
 
 def _is_candidate(instance: Instance) -> bool:

@@ -9,11 +9,12 @@ from gateway.fhir.dates import When, age
 from gateway.fhir.facts import Fact, Reading, Site
 from gateway.fhir.source import Needs
 from gateway.fhir.synoptic import specimen_kind
-from gateway.routing import population, spread
+from gateway.routing import panels, population, spread, tcga
 from gateway.routing.population import Population
 from gateway.routing.selection import Answer
 from inference.errors import ModelError
-from inference.manifest import Declaration, Input
+from inference.manifest import Declaration
+from inference.terms import MUTATIONS, Input
 from inference.values import Feature, Source
 
 _TUMOUR = ("pt", "histology")
@@ -21,20 +22,30 @@ _SPREAD = ("cm", "pm", "stage_group")
 _WHOLE_RECORD = frozenset({"Observation", "Condition", "Procedure", "DiagnosticReport"})
 
 
-def from_record(manifest: Declaration) -> dict[str, Input]:
-    """Every input but those that the model measures for itself."""
+def from_record(manifest: Declaration, organ: str | None = None) -> dict[str, Input]:
+    """Every input but those that the model measures for itself, or takes for other organs."""
     measured = {measure.inputs[0] for measure in manifest.measures}
-    return {name: spec for name, spec in manifest.inputs.items() if name not in measured}
+    taken = set(manifest.inputs)
+    if manifest.fusion and organ:
+        own = (code for code, cancer in manifest.fusion.cancers.items() if cancer.organ == organ)
+        taken = {name for code in own for name in manifest.for_cancer(code).inputs}
+    return {
+        name: spec
+        for name, spec in manifest.inputs.items()
+        if name in taken and name not in measured
+    }
 
 
 def needs(manifest: Declaration, catalogue: Catalogue) -> Needs:
     """Raises `ModelError` if the catalogue cannot supply an input as the manifest declares it."""
-    if manifest.anchor.organ not in catalogue.organs:
+    if not set(manifest.anchor.organs) <= set(catalogue.organs):
         raise ModelError(f"{manifest.name}: the organ must be one of {', '.join(catalogue.organs)}")
     wanted = tumour_needs(catalogue) if manifest.anchor.kind == "episode" else Needs()
     for name, spec in from_record(manifest).items():
         feature = spec.feature or name
         entry = catalogue.features.get(feature)
+        if bool(spec.panel) != (feature in panels.FEATURES):
+            raise ModelError(f"{manifest.name}: {name} needs a panel and its feature, or neither")
         if entry and spec.range and entry.unit != spec.unit:
             raise ModelError(
                 f"{manifest.name}: the record gives {feature} in {entry.unit}, not {spec.unit}"
@@ -51,13 +62,20 @@ def needs(manifest: Declaration, catalogue: Catalogue) -> Needs:
 def feature_needs(feature: str, catalogue: Catalogue) -> Needs:
     if feature == "metastases":
         return _observations(catalogue, *_SPREAD)
-    if feature.startswith("mutation:"):
+    if feature == tcga.FEATURE:
+        return _observations(catalogue, "ct")
+    if feature == MUTATIONS or feature.startswith("mutation:"):
         return Needs(
             frozenset({"Observation"}),
             frozenset(catalogue.search_codes("variant", "region_studied")),
         )
-    if feature in ("age", "sex", "slides", *population.FEATURES) or feature.startswith(
-        "expression:"
+    if feature.partition(":")[0] in (
+        "age",
+        "sex",
+        "organ",
+        "slides",
+        "expression",
+        *population.FEATURES,
     ):
         return Needs()
     entry = catalogue.features[feature]
@@ -89,6 +107,12 @@ def value(
     kind, _, gene = feature.partition(":")
     if feature in population.FEATURES:
         return getattr(about, feature)(spec)
+    if feature in panels.FEATURES:
+        return getattr(panels, feature)(episode, spec)
+    if feature == tcga.FEATURE:
+        return tcga.cohort(about, spec)
+    if feature == "organ":
+        return Feature(value=episode.history.organ)
     if feature == "sex":
         return (
             Feature(value=patient.gender, sources=cited)

@@ -13,16 +13,17 @@ from gateway.dicom.studies import Identity, Study
 from gateway.fhir.catalogue import Catalogue
 from gateway.fhir.chart import Chart
 from gateway.fhir.record import Record
-from gateway.routing import identity, inputs, lesions
+from gateway.routing import identity, imaging, inputs, lesions
 from gateway.routing.history import EPISODE_DAYS, SOME_TIME, Belongs, History
 from gateway.routing.lesions import Lesions
 from gateway.routing.outlining import Outliner
 from gateway.routing.population import DIAGNOSIS_DAYS, Population
 from gateway.routing.selection import Doubt, Episode
 from inference.errors import Held, NotScored, Refusal, Waiting
-from inference.manifest import AnchorSpec, Declaration
+from inference.manifest import Declaration
 from inference.steps import Segment
-from inference.values import Anchor, Evidence, Feature, Side, Subject
+from inference.terms import AnchorSpec
+from inference.values import Anchor, Evidence, Feature, Side, Slide, Subject
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Candidate:
     seen: Lesions = field(default_factory=Lesions)
     refusal: Refusal | None = None
     hold_key: str | None = None
+    organ: str = ""
 
 
 def study_key(uid: str) -> str:
@@ -65,8 +67,58 @@ class Join:
         from_record: bool = False,
         outliner: Outliner | None = None,
     ) -> None:
-        self._anchor, self._who, self._patient = anchor, who, record.patient
-        self._history = History(Chart(record, catalogue), anchor.organ)
+        chart = Chart(record, catalogue)
+        self._organs = {
+            organ: _OrganJoin(
+                anchor.kind,
+                History(chart, organ),
+                who,
+                studies,
+                matched,
+                released,
+                from_record,
+                outliner,
+            )
+            for organ in anchor.organs
+        }
+        self.trusted = self._organs[anchor.organs[0]].trusted
+        self.candidates = self._merged()
+
+    def evidence(self, candidate: Candidate, manifest: Declaration) -> Evidence:
+        """Raises the `Refusal` that keeps this candidate from having any."""
+        if candidate.refusal:
+            raise candidate.refusal
+        return self._organs[candidate.organ].evidence(candidate, manifest)
+
+    def _merged(self) -> list[Candidate]:
+        """Each organ's tumours, and one case for each study that shows none of them."""
+        joins = sorted(self._organs.values(), key=lambda join: not join.history.diagnoses)
+        every = [replace(c, organ=join.history.organ) for join in joins for c in join.candidates]
+        if len(joins) == 1:
+            return every
+        tumours = [c for c in every if c.key.startswith(f"{c.organ}:")]
+        taken, others = {uid for c in tumours for uid in c.studies}, dict[str, Candidate]()
+        for each in sorted(every, key=lambda c: not isinstance(c.refusal, Held)):
+            covered = tumours and (each.key == "record" or taken.issuperset(each.studies))
+            if each not in tumours and (isinstance(each.refusal, Held) or not covered):
+                others.setdefault(each.key, each)
+        return [*tumours, *others.values()]
+
+
+class _OrganJoin:
+    def __init__(
+        self,
+        kind: str,
+        history: History,
+        who: Identity,
+        studies: Sequence[Study],
+        matched: Collection[str],
+        released: Collection[str],
+        from_record: bool,
+        outliner: Outliner | None,
+    ) -> None:
+        record, catalogue = history.chart.record, history.chart.catalogue
+        self.history, self._who, self._patient = history, who, record.patient
         self.trusted: list[Study] = []
         self.candidates: list[Candidate] = []
         scans, slides = [], []
@@ -84,32 +136,31 @@ class Join:
                 if study.date is None:
                     raise NotScored("the study has no date")
                 if (
-                    anchor.kind == "episode"
+                    kind == "episode"
                     and not study.images
                     and any(h.specimen for h in study.headers)
                 ):
                     slides.append(study)
                     continue
-                seen = lesions.find(study, anchor.organ, catalogue)
+                seen = lesions.find(study, history.organ, catalogue)
                 scan = Candidate(study_key(study.uid), (study.uid,), study, None, study.date, seen)
-                scans.append(self._outlined(scan, study, outliner) if outliner else scan)
+                if outliner and history.organ in outliner.model.manifest.anchor.organs:
+                    scan = self._outlined(scan, study, outliner)
+                scans.append(scan)
             except Refusal as refusal:
                 self.candidates.append(refused(study, refusal, hold.key if hold else None))
-        self.candidates += (
-            scans if anchor.kind == "study" else self._episodes(scans, slides, from_record)
-        )
+        self.candidates += scans if kind == "study" else self._episodes(scans, slides, from_record)
 
     def evidence(self, candidate: Candidate, manifest: Declaration) -> Evidence:
-        """Raises the `Refusal` that keeps this candidate from having any."""
-        if candidate.refusal or candidate.day is None:
-            raise candidate.refusal or NotScored("the record does not date the tumour")
+        if candidate.day is None:
+            raise NotScored("the record does not date the tumour")
         study, side = candidate.study, candidate.side
-        about = Population(Episode(self._history, side, candidate.day), candidate.seen)
+        about = Population(Episode(self.history, side, candidate.day), candidate.seen)
         if manifest.anchor.kind == "episode" and candidate.key != self._key(side):
-            _refuse_outside_episode(about, manifest)
+            _refuse_outside_episode(about)
         answers = {
             name: inputs.value(spec.feature or name, spec, about, study, self.trusted)
-            for name, spec in inputs.from_record(manifest).items()
+            for name, spec in inputs.from_record(manifest, self.history.organ).items()
         }
         seen = candidate.seen.on(side) if side else candidate.seen
         scan, marks, left_out = None, seen.marks, list[str]()
@@ -117,9 +168,20 @@ class Join:
             scan, marks, left_out = lesions.marked_scan(study, seen)
         elif study and manifest.segmenter:
             scan = lesions.main_scan(study)
+        slides: list[Slide] = []
+        for branch in manifest.fusion.branches.values() if manifest.fusion else ():
+            # A scan from a year before the anchor no longer shows this tumour.
+            if branch.kind == "volume" and study and study.images and study.date == candidate.day:
+                scan, passed_over = imaging.scan_for(study, branch.volume, seen)
+                left_out += passed_over
+            elif branch.kind == "slides":
+                slides, passed_over = imaging.slides_for(
+                    self.trusted, answers.get(branch.inputs[0])
+                )
+                left_out += passed_over
         broken = [
             f"{fact.origin} could not be read"
-            for fact in self._history.chart.unreadable
+            for fact in self.history.chart.unreadable
             if (fact.when or SOME_TIME).last >= candidate.day - timedelta(DIAGNOSIS_DAYS)
         ]
         # After a merge, the result names the ID that its own study carries.
@@ -127,7 +189,7 @@ class Join:
         return Evidence(
             subject=Subject(system=who.system, id=who.id or None, record=self._patient.id or None),
             anchor=Anchor(
-                organ=self._anchor.organ,
+                organ=self.history.organ,
                 side=side,
                 date=candidate.day,
                 study_uid=study and study.uid,
@@ -135,6 +197,7 @@ class Join:
             features={name: a for name, a in answers.items() if isinstance(a, Feature)},
             refused={name: a.reason for name, a in answers.items() if isinstance(a, Doubt)},
             scan=scan,
+            slides=tuple(slides),
             marks=tuple(marks),
             outlines=tuple(seen.outlines),
             organs=tuple(seen.organs),
@@ -147,7 +210,7 @@ class Join:
         manifest = outliner.model.manifest
         try:
             result = outliner.run(self.evidence(scan, manifest), study)
-            seen = lesions.with_model(scan.seen, result, study, self._history.chart.catalogue)
+            seen = lesions.with_model(scan.seen, result, study, self.history.chart.catalogue)
         except (NotScored, Waiting) as why:
             seen = replace(
                 scan.seen, notes=[*scan.seen.notes, f"{manifest.name} outlined nothing: {why}"]
@@ -183,19 +246,19 @@ class Join:
             )
             cases += [case for case in unseen if case]
             if not cases and (slides or not scans):
-                reason = NotScored(f"the record shows no dated {self._anchor.organ} tumour")
+                reason = NotScored(f"the record shows no dated {self.history.organ} tumour")
                 cases.append(Candidate("record", tuple(s.uid for s in slides), refusal=reason))
         return cases + outside
 
     def _sides(self, seen: set[Side]) -> list[Side | None]:
         """The sides that may have a tumour; None alone if no source names one."""
-        history = self._history
+        history = self.history
         diagnosed = {side for d in history.diagnoses for side in d.fact.site.sides} & history.sides
         return [*sorted(seen | diagnosed or history.sides)] or [None]
 
     def _state(self, side: Side | None, day: date, seen: Lesions) -> str | None:
         """The scan's timing against this side's tumour; None if there is no such tumour."""
-        about = Population(Episode(self._history, side, day), seen)
+        about = Population(Episode(self.history, side, day), seen)
         tumour, timing = about.tumour(), about.timing()
         if isinstance(timing, Feature) and timing.value == "after_treatment":
             return "after_treatment"
@@ -212,7 +275,7 @@ class Join:
             *(uid for scan in scans for uid in scan.studies),
             *(slide.uid for slide in slides),
         )
-        eve = self._history.last_untreated(side)
+        eve = self.history.last_untreated(side)
         if eve and last.day and (eve - last.day).days >= EPISODE_DAYS:
             # After a year of surveillance, the scan no longer shows the tumour that was treated.
             return Candidate(self._key(side), studies, last.study, side, eve)
@@ -220,7 +283,7 @@ class Join:
 
     def _unseen(self, side: Side | None, slides: list[Study]) -> Candidate | None:
         """Anchored on the eve of treatment, or else on the latest diagnosis or measurement."""
-        history = self._history
+        history = self.history
         sizes = [
             f
             for f in history.chart.facts("tumour_size")
@@ -234,10 +297,10 @@ class Join:
         return Candidate(self._key(side), uids, slides[-1] if slides else None, side, day)
 
     def _key(self, side: Side | None) -> str:
-        return f"{self._anchor.organ}:{side or ''}"
+        return f"{self.history.organ}:{side or ''}"
 
 
-def _refuse_outside_episode(about: Population, manifest: Declaration) -> None:
+def _refuse_outside_episode(about: Population) -> None:
     """A prognosis needs a tumour and a scan from before its treatment, whatever the manifest
     lists."""
     timing = about.timing()
@@ -247,6 +310,7 @@ def _refuse_outside_episode(about: Population, manifest: Declaration) -> None:
             f"the scan is follow-up: it was not taken before the tumour's treatment ({cited})"
         )
     reason = (
-        f"neither the record nor a reader's outline or line shows a {manifest.anchor.organ} tumour"
+        "neither the record nor a reader's outline or line shows a "
+        f"{about.episode.history.organ} tumour"
     )
     raise NotScored(". ".join([reason, *about.seen.notes]))

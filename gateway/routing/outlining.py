@@ -32,7 +32,7 @@ class Outliner:
         if (
             not own.step(Window)
             or own.anchor.kind != "study"
-            or own.anchor.organ != risk_model.anchor.organ
+            or not set(own.anchor.organs) <= set(risk_model.anchor.organs)
             or risk_model.segmenter
         ):
             raise ModelError(

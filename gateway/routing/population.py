@@ -10,7 +10,7 @@ from gateway.routing import spread
 from gateway.routing.history import EPISODE_DAYS, SOME_TIME, SPECIMEN_DAYS, Belongs, start
 from gateway.routing.lesions import Lesions
 from gateway.routing.selection import Answer, Doubt, Episode, answer
-from inference.manifest import Input
+from inference.terms import Input
 from inference.values import Feature, Side
 
 # A diagnosis made later than this after a scan is not what the scan showed.

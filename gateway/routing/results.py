@@ -1,6 +1,6 @@
 """The infer and report steps: a draft is scored, rendered, and published in one transaction."""
 
-from functools import partial
+from collections.abc import Collection
 
 from pydicom import dcmread
 from sqlalchemy import select
@@ -8,8 +8,7 @@ from sqlalchemy.orm import Session
 
 from gateway import metrics
 from gateway.dicom import documents
-from gateway.dicom.series import read_slices
-from gateway.dicom.studies import Study
+from gateway.dicom.images import StudyImages, study_uids
 from gateway.edition import WITHDRAWN, Edition
 from gateway.fhir import assessments
 from gateway.logs import failure, log
@@ -17,7 +16,7 @@ from gateway.routing import cases, deliveries, revisions
 from gateway.site import Site
 from gateway.store import audit, resources
 from gateway.store.tables import Resource, Revision, StudyRow, now
-from inference.errors import ModelError, Refusal, RuntimeDown
+from inference.errors import ModelError, NotScored, Refusal, RuntimeDown
 from inference.scoring import score
 from inference.values import Evidence, Result
 
@@ -28,10 +27,16 @@ def infer(site: Site, revision_id: str) -> list[str]:
         draft = session.get(Revision, revision_id)
         if draft is None or draft.result is not None:
             return [revision_id] if draft else []
-        watch_id = draft.case.watch_id
+        watch_id, route = draft.case.watch_id, site.settings.route(draft.case.watch.route)
     try:
         with metrics.STAGE_SECONDS.labels("infer").time():
             result = replay(site, draft)
+        # An image may turn out to be unusable only once it is read.
+        if lacking := [
+            m for m in (route.requires if route else ()) if m not in result.basis.modalities
+        ]:
+            reason = f"the route requires {' and '.join(lacking)}"
+            raise NotScored(". ".join([reason, *result.basis.notes]))
     except (RuntimeDown, ModelError) as error:
         metrics.OUTAGES.labels("inference").inc()
         log.warning("inference.unavailable", revision=revision_id, cause=str(error))
@@ -59,9 +64,9 @@ def infer(site: Site, revision_id: str) -> list[str]:
 def replay(site: Site, revision: Revision) -> Result:
     """Scores a revision's frozen evidence with the model version that it names."""
     evidence = Evidence.model_validate(revision.evidence)
-    study = _study(site, evidence.anchor.study_uid) if evidence.scan else None
+    images = _images(site, evidence, study_uids(evidence))
     model = site.repository.get(revision.model, revision.version)
-    return score(model, evidence, site.runtime, partial(read_slices, study))
+    return score(model, evidence, site.runtime, images.read_slices, images, site.embeddings)
 
 
 def report(site: Site, revision_id: str) -> list[str]:
@@ -78,20 +83,23 @@ def report(site: Site, revision_id: str) -> list[str]:
     study_uid = edition.result.basis.anchor.study_uid
     try:
         with metrics.STAGE_SECONDS.labels("report").time():
-            scan = Evidence.model_validate(draft.evidence).scan if draft.evidence else None
+            evidence = Evidence.model_validate(draft.evidence) if draft.evidence else None
             if edition.withdrawn and not (last and last.sr):
                 earlier = []
             predecessors = [dcmread(site.spool.path(digest)) for digest in earlier]
-            study = None if edition.withdrawn else _study(site, study_uid)
-            rendered = documents.render(edition, scan, study, site.catalogue, predecessors)
+            images = StudyImages({}, None)
+            if evidence:
+                images = _images(site, evidence, {study_uid, *study_uids(evidence)})
+            rendered = documents.render(edition, evidence, images, site.catalogue, predecessors)
     except Exception as error:
         return _give_up(site, revision_id, error)
     sr, seg = (content and site.spool.put(content) for content in (rendered.sr, rendered.seg))
+    maps = [site.spool.put(content) for content in rendered.maps.values()]
     with site.database.write() as session:
         draft = session.get_one(Revision, revision_id)
         if not edition.withdrawn and _overtaken(session, draft):
             return []
-        draft.sr, draft.seg = sr or None, seg or None
+        draft.sr, draft.seg, draft.maps = sr or None, seg or None, maps
         _publish(site, session, draft)
     log.info("revision.published", case=draft.case_id, revision=draft.number, status=draft.status)
     site.nudge()
@@ -109,11 +117,11 @@ def edition_of(revision: Revision) -> Edition:
     )
 
 
-def _study(site: Site, uid: str | None) -> Study | None:
+def _images(site: Site, evidence: Evidence, uids: Collection[str | None]) -> StudyImages:
     with site.database.read() as session:
-        row = session.scalar(select(StudyRow).filter_by(uid=uid))
-        load = row and site.study(session, row)
-    return load() if load else None
+        rows = session.scalars(select(StudyRow).where(StudyRow.uid.in_(uids))).all()
+        loaders = [site.study(session, row) for row in rows]
+    return StudyImages.of(evidence, [load() for load in loaders])
 
 
 def _overtaken(session: Session, draft: Revision) -> bool:
@@ -121,7 +129,8 @@ def _overtaken(session: Session, draft: Revision) -> bool:
     again."""
     case = draft.case
     since = case.watch.read_at or draft.created_at
-    newer = select(StudyRow.id).where(StudyRow.uid.in_(case.studies), StudyRow.received_at > since)
+    studies = {*case.studies, *revisions.slide_studies(draft)}
+    newer = select(StudyRow.id).where(StudyRow.uid.in_(studies), StudyRow.received_at > since)
     return session.scalar(newer) is not None or any(d.at > since for d in case.decisions)
 
 

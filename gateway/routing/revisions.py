@@ -65,6 +65,10 @@ def anchor_study(revision: Revision) -> str | None:
     return (revision.result or {})["basis"]["anchor"]["study_uid"]
 
 
+def slide_studies(revision: Revision) -> set[str]:
+    return {slide["study_uid"] for slide in (revision.evidence or {}).get("slides", ())}
+
+
 def _cannot_be_replaced(
     old: Revision, new: Scorable, released: bool, trusted: set[str]
 ) -> str | None:
@@ -73,6 +77,8 @@ def _cannot_be_replaced(
         return "the study now belongs to another patient record"
     if (study := anchor_study(old)) and (study not in trusted or not new.basis.anchor.study_uid):
         return "its study is no longer part of this case"
+    if not slide_studies(old) <= trusted:
+        return "a slide that it rests on is no longer this patient's"
     if old.released and not released:
         return "the evidence has changed, and the route no longer releases results"
     return None

@@ -7,7 +7,7 @@ from gateway.fhir.dates import When
 from gateway.fhir.facts import Fact
 from gateway.fhir.staging import TNM
 from gateway.routing.history import SOME_TIME, Belongs, History
-from inference.manifest import Input
+from inference.terms import Input
 from inference.values import Feature, Side
 
 SYNCHRONOUS_DAYS = 90
@@ -114,11 +114,16 @@ class Episode:
                 or spec.unit != "mm"
                 or not (fact.site.laboratory or fact.site.specimen)
             )
+        wanted = "biopsy" if spec.specimen == "biopsy" else "resection"
+        radical = [o.when.first for o in self.history.radical_operations if o.when]
+        twice = spec.specimen == "definitive" and 0 < len(radical) < len(self.history.operations)
+        if twice and fact.when and fact.when.last < min(radical):
+            return False
         if fact.site.specimen:
-            return fact.site.specimen == spec.specimen
+            return fact.site.specimen == wanted
         treated = self.treated
         resected = staging or bool(treated and fact.when and fact.when.last >= treated.first)
-        return resected == (spec.specimen == "resection")
+        return resected == (wanted == "resection")
 
 
 def _supersedes(one: Fact, other: Fact) -> bool:

@@ -6,7 +6,7 @@ from datetime import timedelta
 from gateway.fhir.facts import Fact
 from gateway.routing.history import EPISODE_DAYS, SOME_TIME, Belongs, start
 from gateway.routing.selection import Answer, Episode, answer
-from inference.manifest import Input
+from inference.terms import Input
 from inference.values import Feature
 
 

@@ -178,6 +178,8 @@ class Revision(Base):
     reason: Mapped[str | None]
     sr: Mapped[str | None]
     seg: Mapped[str | None]
+    # Saliency and attention, in sending order.
+    maps: Mapped[list[str]] = mapped_column(default=list)
     created_at: Mapped[Created]
     published_at: Mapped[datetime | None]
 

@@ -161,7 +161,7 @@ def _normal(tokens: Tensor) -> Tensor:
 
 
 def _cube(tokens: Tensor, grid: Grid) -> Tensor:
-    return tokens.transpose(1, 2).unflatten(2, grid)
+    return torch.unflatten(tokens.transpose(1, 2), 2, grid)
 
 
 def _take(tokens: Tensor, indices: NDArray[np.int64]) -> Tensor:

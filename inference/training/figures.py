@@ -23,7 +23,7 @@ def _rounded(figures: Mapping[str, SupportsFloat]) -> dict[str, float]:
     return {name: round(float(value), 3) for name, value in figures.items()}
 
 
-def _observed(outcomes: Outcomes) -> float:
+def observed(outcomes: Outcomes) -> float:
     """Kaplan-Meier's estimate at the last horizon."""
     had, weights = outcomes.known_at(outcomes.last)
     return float(np.mean(had * weights))
@@ -63,7 +63,7 @@ def of(held: HeldOut, outcomes: Outcomes) -> dict[str, float]:
             figures[f"Risk at the last horizon, {name}: predicted"] = model.risks[
                 members, -1
             ].mean()
-            figures[f"Risk at the last horizon, {name}: observed"] = _observed(outcomes[members])
+            figures[f"Risk at the last horizon, {name}: observed"] = observed(outcomes[members])
     return _rounded(figures)
 
 
@@ -79,7 +79,7 @@ def recalibration(before: Array, after: Array, outcomes: Outcomes) -> dict[str, 
     had, weights = outcomes.known_at(outcomes.last)
     figures = {
         _measure(outcomes): outcomes.concordance(before),
-        "Observed risk": _observed(outcomes),
+        "Observed risk": observed(outcomes),
     }
     for name, risks in (("before", before), ("after", after)):
         figures[f"Predicted risk {name}"] = risks.mean()

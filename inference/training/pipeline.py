@@ -17,6 +17,7 @@ from inference.errors import ModelError
 from inference.evaluation.trial import Table, Trial
 from inference.fitted import Calibrate
 from inference.forecasting import Batch, network_risks
+from inference.geometry import Array
 from inference.manifest import Declaration, Manifest, Performance
 from inference.packaging import complete, write_model
 from inference.recipe import Method, Recipe
@@ -57,7 +58,7 @@ def train(
 ) -> Trained:
     """The model is fitted to all patients. Its figures come from fitting it again without some."""
     cohort, outcomes, left_out = _admitted(recipe, cohort, recipe.method.min_events)
-    folds, design = validating.split(cohort, outcomes, "random", recipe.method)
+    folds, design = validating.split(cohort, outcomes.happened, "random", recipe.method)
     with _progress(workshop, recipe, folds, baselines, final=True) as counting:
         fit = fitting.fit(recipe, cohort, counting, version)
         held = validating.nested(recipe, cohort, folds, baselines, counting)
@@ -115,7 +116,7 @@ def evaluate_recipe(
     recipe: Recipe, cohort: Cohort, how: str, baselines: Sequence[Model], workshop: Workshop
 ) -> Trial:
     cohort, outcomes, left_out = _admitted(recipe, cohort, recipe.method.min_events)
-    folds, design = validating.split(cohort, outcomes, how, recipe.method)
+    folds, design = validating.split(cohort, outcomes.happened, how, recipe.method)
     with _progress(workshop, recipe, folds, baselines, final=False) as counting:
         held = validating.nested(recipe, cohort, folds, baselines, counting)
     return _trial(recipe, cohort, outcomes, design, held, left_out, [])
@@ -136,6 +137,8 @@ def evaluate_model(
 def recalibrate(model: Model, cohort: Cohort, name: str, version: int) -> tuple[Manifest, bytes]:
     """The same network and risk groups, with its risks fitted to this cohort's outcomes."""
     manifest = model.manifest
+    if manifest.fusion:
+        raise ModelError(f"{manifest.name} is a fused model; train its recipe on the local cohort")
     if (run := manifest.step(Run)) is None or manifest.outcome is None:
         raise ModelError(
             f"{manifest.name} gives no probability from a network, so it cannot be recalibrated"
@@ -217,11 +220,6 @@ def _trial(
 ) -> Trial:
     assert model.outcome is not None
     members = cohort.members
-    labels = [_subgroups(member) for member in members]
-    subgroups = {
-        name: np.array([own.get(name, "") for own in labels])
-        for name in sorted(set().union(*labels))
-    }
     centres = np.array([member.centre for member in members])
     by_fold = [
         (name, float(np.mean(c)), float(np.std(c)), len(c))
@@ -253,7 +251,7 @@ def _trial(
         model=held.model,
         comparators=held.comparators,
         subsets=held.subsets,
-        subgroups=subgroups,
+        subgroups=subgroups_of(members),
         centres=centres if len(set(centres)) > 1 else None,
         tables=[
             *tables,
@@ -261,6 +259,14 @@ def _trial(
             *(table for table in optional if table.rows),
         ],
     )
+
+
+def subgroups_of(members: Sequence[Member]) -> dict[str, Array]:
+    labels = [_subgroups(member) for member in members]
+    return {
+        name: np.array([own.get(name, "") for own in labels])
+        for name in sorted(set().union(*labels))
+    }
 
 
 def _subgroups(member: Member) -> dict[str, str]:

@@ -77,10 +77,10 @@ def prepare(
     columns = {name: values for name, values in columns.items() if only is None or name in only}
     if not columns:
         raise ModelError("no input both varies and is present for enough of the patients")
-    return Preparation(tuple(projections), _chain(columns, method.seed))
+    return Preparation(tuple(projections), chain(columns, method.seed))
 
 
-def _chain(columns: Columns, seed: int) -> Chain:
+def chain(columns: Columns, seed: int) -> Chain:
     """Every variable gets an equation, since a new patient may lack what no earlier one did."""
     values = np.stack(list(columns.values()), axis=1)
     low, high = np.nanmin(values, axis=0), np.nanmax(values, axis=0)

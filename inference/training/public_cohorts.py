@@ -1,15 +1,26 @@
-"""Turns public tables into cohort tables, whose columns are the kidney recipes' inputs."""
+"""Turns public tables into cohort tables, whose columns are the shipped recipes' inputs."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
 from inference.errors import ModelError
+from inference.training import tcga_urology
 
 
-def convert(name: str, path: Path) -> str:
+def convert(name: str, path: Path, bags: Path | None = None) -> str:
+    """With `bags`, embeddings are written into that folder, which must be beside the new table."""
+    readers: dict[str, Callable[[Path], pd.DataFrame]] = {
+        "tcga-kidney": _tcga_kidney,
+        "kits23": _kits23,
+        "tcga-urology": partial(tcga_urology.read, bags=bags),
+    }
     try:
-        return {"tcga-kidney": _tcga_kidney, "kits23": _kits23}[name](path).to_csv(index=False)
+        return readers[name](path).to_csv(index=False)
+    except FileNotFoundError as error:
+        raise ModelError(f"{name} also needs {error.filename}") from None
     except (AttributeError, KeyError, ValueError) as error:
         raise ModelError(f"{path} is not the table of {name}: {error}") from None
 

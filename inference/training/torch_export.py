@@ -1,6 +1,7 @@
 """Exports a torch network as one portable ONNX file."""
 
 import copy
+import inspect
 import logging
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -34,13 +35,14 @@ def export(
         for name in inputs
     }
     examples = tuple(_stretched(example[:1], axes[name]) for name, example in inputs.items())
+    shapes = tuple(axes.values())
     with _quiet():
         program = torch.onnx.export(
             _with_biases(network),
             examples,
             input_names=list(inputs),
             output_names=list(outputs),
-            dynamic_shapes=tuple(axes.values()),
+            dynamic_shapes=(shapes,) if inspect.getfullargspec(network.forward).varargs else shapes,
             opset_version=_OPSET,
             # Folding batch norm would lose parameters, and the file is the weights' only copy.
             optimize=False,

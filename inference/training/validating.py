@@ -14,12 +14,13 @@ from inference.errors import ModelError
 from inference.evaluation.trial import Predictions
 from inference.forecasting import forecast
 from inference.geometry import Array
-from inference.manifest import Manifest, Outcome
+from inference.manifest import Manifest
 from inference.packaging import write_model
 from inference.recipe import Method, Recipe
 from inference.repository import Model
 from inference.runtimes import Embedded, Runtime
 from inference.steps import Average, TableStep, Tally
+from inference.terms import Outcome
 from inference.training import fitting, importance
 from inference.training.fitting import Workshop
 from inference.training.outcomes import Outcomes
@@ -58,6 +59,8 @@ def predict(
     count = len(cohort.members)
     risks, ranks = np.full((count, len(outcome.horizons)), np.nan), np.full(count, np.nan)
     groups = np.full(count, "", "U8")
+    if model.manifest.fusion:
+        raise ModelError(f"{model.manifest.name} is a fused model; evaluate it by itself")
     plans = cohort.plans(model.manifest, only)[0]
     for index, ahead in zip(plans, forecast(model, list(plans.values()), runtime), strict=True):
         own = [p for p in ahead.predictions if p.outcome == outcome.code]
@@ -194,7 +197,7 @@ def refitted(score: Manifest, recipe: Recipe) -> Recipe:
     )
 
 
-def split(cohort: Cohort, outcomes: Outcomes, how: str, method: Method) -> tuple[list[Fold], str]:
+def split(cohort: Cohort, strata: Array, how: str, method: Method) -> tuple[list[Fold], str]:
     """The folds, by patient, and their design in words. `how` is random, centre or temporal."""
     if how == "random":
         splitter = RepeatedStratifiedKFold(
@@ -202,7 +205,7 @@ def split(cohort: Cohort, outcomes: Outcomes, how: str, method: Method) -> tuple
         )
         times = f", {method.repeats} times" * (method.repeats > 1)
         return list(
-            splitter.split(outcomes.event, outcomes.happened)
+            splitter.split(strata, strata)
         ), f"Nested cross-validation in {method.folds} folds{times}"
     if how == "centre":
         centres = np.array([member.centre for member in cohort.members])

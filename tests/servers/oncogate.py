@@ -25,11 +25,12 @@ patient_id_system = "{system}"
 
 [inference]
 {triton}
-
+"""
+ROUTES = """
 [[routes]]
 name = "kidney"
 model = "kidney-survival"
-match = {{ Modality = "CT", BodyPartExamined = "ABDOMEN" }}
+match = { Modality = "CT", BodyPartExamined = "ABDOMEN" }
 mode = "live"
 send_to = ["pacs"]
 recheck_every = "2s"
@@ -37,7 +38,7 @@ recheck_every = "2s"
 [[routes]]
 name = "lung"
 model = "lung-nodule"
-match = {{ Modality = "CT", BodyPartExamined = "CHEST" }}
+match = { Modality = "CT", BodyPartExamined = "CHEST" }
 mode = "live"
 send_to = ["pacs"]
 """
@@ -53,14 +54,14 @@ class OncoGate(Server):
         self.launcher = [sys.executable, "-m", "gateway"]
         (folder / "ehr").mkdir(parents=True)
 
-    def configure(self, pacs_port, ehr_url=None, triton=None, database=None):
+    def configure(self, pacs_port, ehr_url=None, triton=None, database=None, routes=ROUTES):
         lines = {
             "ehr": f'url = "{ehr_url}"' if ehr_url else 'folder = "ehr"',
             "triton": f'triton = "{triton}"' if triton else "",
             "database": f'database = "{database}"' if database else "",
         }
         self.config.write_text(
-            SETTINGS.format(self=self, pacs_port=pacs_port, system=SYSTEM, **lines)
+            SETTINGS.format(self=self, pacs_port=pacs_port, system=SYSTEM, **lines) + routes
         )
         self.token = self.run("token", "create", "--name", "test", "--role", "reader").strip()
         return self

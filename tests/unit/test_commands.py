@@ -74,7 +74,7 @@ def test_a_token_is_printed_alone_and_stored_hashed(oncogate, config):
 
 def test_models_list(oncogate):
     listed = json.loads(oncogate("models", "list", "--json"))
-    names = ["capra-s", "eortc", "grant", "kidney-survival", "lung-nodule", "ssign"]
+    names = ["capra-s", "eortc", "grant", "kidney-survival", "lung-nodule", "ssign", "urofusion-x"]
     assert [(model["name"], model["live"]) for model in listed] == [(name, True) for name in names]
 
 

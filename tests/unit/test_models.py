@@ -111,11 +111,11 @@ def test_every_caller_is_held_to_the_population(values):
 
 @pytest.mark.parametrize("model", Repository(SHIPPED).all(), ids=lambda model: model.manifest.name)
 def test_config_and_card_are_what_the_manifest_generates(model):
-    name = model.manifest.name
-    assert (SHIPPED / name / "config.pbtxt").read_text("utf-8") == triton_config(
-        name, model.manifest
-    )
-    assert model.path(name).with_name("card.md").read_text("utf-8") == card(model.manifest)
+    for name in model.manifest.networks:
+        assert (SHIPPED / name / "config.pbtxt").read_text("utf-8") == triton_config(
+            name, model.manifest
+        )
+    assert (model.folder / "card.md").read_text("utf-8") == card(model.manifest)
 
 
 def test_weights_that_differ_from_the_manifest_are_never_run(tmp_path):

@@ -28,7 +28,9 @@ inputs:
     label: Tumour
     modality: clinical
     values: [malignant, suspected, benign, other_cancer, none]
+    bag: false
     prefix: ''
+    spellings: {}
     preoperative: false
     specimen: resection
     essential: false
@@ -38,7 +40,9 @@ inputs:
     unit: a
     range: [0.0, 115.0]
     values: []
+    bag: false
     prefix: ''
+    spellings: {}
     preoperative: false
     specimen: resection
     essential: false
@@ -46,7 +50,9 @@ inputs:
     label: Distant metastases
     modality: clinical
     values: [M0, M1]
+    bag: false
     prefix: ''
+    spellings: {}
     window: [-180, 365]
     preoperative: false
     specimen: resection
@@ -57,7 +63,9 @@ inputs:
     unit: ng/mL
     range: [0.0, 5000.0]
     values: []
+    bag: false
     prefix: ''
+    spellings: {}
     window: [-180, 365]
     preoperative: true
     specimen: resection
@@ -68,7 +76,9 @@ inputs:
     unit: '1'
     range: [1.0, 5.0]
     values: []
+    bag: false
     prefix: ''
+    spellings: {}
     window: [0, 365]
     preoperative: false
     specimen: resection
@@ -77,7 +87,9 @@ inputs:
     label: Surgical margin
     modality: pathology
     values: [negative, positive]
+    bag: false
     prefix: ''
+    spellings: {}
     window: [0, 365]
     preoperative: false
     specimen: resection
@@ -86,7 +98,9 @@ inputs:
     label: Seminal vesicle invasion
     modality: pathology
     values: [absent, present]
+    bag: false
     prefix: ''
+    spellings: {}
     window: [0, 365]
     preoperative: false
     specimen: resection
@@ -95,7 +109,9 @@ inputs:
     label: Extracapsular extension
     modality: pathology
     values: [absent, present]
+    bag: false
     prefix: ''
+    spellings: {}
     window: [0, 365]
     preoperative: false
     specimen: resection
@@ -104,7 +120,9 @@ inputs:
     label: Pathological N stage
     modality: pathology
     values: [NX, N0, N1]
+    bag: false
     prefix: p
+    spellings: {}
     window: [0, 365]
     preoperative: false
     specimen: resection
@@ -171,18 +189,21 @@ steps:
 limits: [It gives points and a group only. Reproductions disagree on the paper's outcome table., A man
     whose nodes were not sampled is not scored., 'The items were checked against reproductions of the
     score, not against its first paper.']
+columns: {}
 schema_version: 1
 version: 1
 networks:
   capra-s:
     sha256: cbaae703998cccf226b7f531b51c6557831d4ea7b53b194c237267364ed3bde3
     max_batch: 4096
-    input:
-      name: variables
+    inputs:
+    - name: variables
       shape: [6]
-    output:
-      name: points
+      type: FP32
+    outputs:
+    - name: points
       shape: [1]
+      type: FP32
 training:
   data: Cooperberg, Hilton and Carroll, Cancer 2011;117:5039, on 3,837 men in CaPSURE.
   method: The published points, added up. A patient who lacks an item is not scored.

@@ -35,7 +35,9 @@ inputs:
     label: Tumour
     modality: clinical
     values: [malignant, suspected, benign, other_cancer, none]
+    bag: false
     prefix: ''
+    spellings: {}
     preoperative: false
     specimen: resection
     essential: false
@@ -45,7 +47,9 @@ inputs:
     unit: a
     range: [0.0, 115.0]
     values: []
+    bag: false
     prefix: ''
+    spellings: {}
     preoperative: false
     specimen: resection
     essential: false
@@ -53,7 +57,9 @@ inputs:
     label: Distant metastases
     modality: clinical
     values: [M0, M1]
+    bag: false
     prefix: ''
+    spellings: {}
     window: [-180, 365]
     preoperative: false
     specimen: resection
@@ -62,7 +68,9 @@ inputs:
     label: Pathological T stage
     modality: pathology
     values: [TX, Ta, Tis, T1, T2, T2a, T2b, T3, T3a, T3b, T4, T4a, T4b]
+    bag: false
     prefix: p
+    spellings: {}
     window: [0, 90]
     preoperative: false
     specimen: resection
@@ -71,7 +79,9 @@ inputs:
     label: WHO 1973 grade
     modality: pathology
     values: [G1, G2, G3, low, high]
+    bag: false
     prefix: ''
+    spellings: {}
     window: [0, 90]
     preoperative: false
     specimen: resection
@@ -80,7 +90,9 @@ inputs:
     label: Concurrent carcinoma in situ
     modality: pathology
     values: [absent, present]
+    bag: false
     prefix: ''
+    spellings: {}
     window: [0, 90]
     preoperative: false
     specimen: resection
@@ -91,7 +103,9 @@ inputs:
     unit: '1'
     range: [1.0, 200.0]
     values: []
+    bag: false
     prefix: ''
+    spellings: {}
     window: [-90, 90]
     preoperative: false
     specimen: resection
@@ -102,7 +116,9 @@ inputs:
     unit: mm
     range: [1.0, 300.0]
     values: []
+    bag: false
     prefix: ''
+    spellings: {}
     window: [-90, 90]
     preoperative: false
     specimen: resection
@@ -113,7 +129,9 @@ inputs:
     unit: /a
     range: [0.0, 20.0]
     values: []
+    bag: false
     prefix: ''
+    spellings: {}
     window: [-90, 90]
     preoperative: false
     specimen: resection
@@ -229,18 +247,21 @@ limits: [Most of those patients had intravesical chemotherapy. The risks may be 
     needs the WHO 1973 grade; low and high grade are not converted., 'No standard code holds the number
     of tumours or the recurrence rate, which is 0 for a first tumour. Give them local codes, or supply
     them.', A route scores only the first resection on record. Score later ones with `oncogate predict`.]
+columns: {}
 schema_version: 1
 version: 1
 networks:
   eortc:
     sha256: 4f1fb4bffa13ab6916ce8678bbc81fc5bd3e7c4d3f148a393d9d072325f6cba2
     max_batch: 4096
-    input:
-      name: variables
+    inputs:
+    - name: variables
       shape: [11]
-    output:
-      name: points
+      type: FP32
+    outputs:
+    - name: points
       shape: [2]
+      type: FP32
 training:
   data: Sylvester et al., Eur Urol 2006;49:466, on 2,596 patients of seven trials. The risks agree between
     two independent reproductions, and their extremes with the paper's abstract.

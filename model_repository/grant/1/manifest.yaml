@@ -27,7 +27,9 @@ inputs:
     label: Tumour
     modality: clinical
     values: [malignant, suspected, benign, other_cancer, none]
+    bag: false
     prefix: ''
+    spellings: {}
     preoperative: false
     specimen: resection
     essential: false
@@ -37,7 +39,9 @@ inputs:
     unit: a
     range: [0.0, 115.0]
     values: []
+    bag: false
     prefix: ''
+    spellings: {}
     preoperative: false
     specimen: resection
     essential: false
@@ -45,7 +49,9 @@ inputs:
     label: Distant metastases
     modality: clinical
     values: [M0, M1]
+    bag: false
     prefix: ''
+    spellings: {}
     window: [-180, 365]
     preoperative: false
     specimen: resection
@@ -54,7 +60,9 @@ inputs:
     label: Pathological T stage
     modality: pathology
     values: [TX, T1, T1a, T1b, T2, T2a, T2b, T3, T3a, T3b, T3c, T4]
+    bag: false
     prefix: p
+    spellings: {}
     window: [0, 365]
     preoperative: false
     specimen: resection
@@ -63,7 +71,9 @@ inputs:
     label: Pathological N stage
     modality: pathology
     values: [NX, N0, N1, N2]
+    bag: false
     prefix: p
+    spellings: {}
     window: [0, 365]
     preoperative: false
     specimen: resection
@@ -72,7 +82,9 @@ inputs:
     label: Nuclear grade
     modality: pathology
     values: [G1, G2, G3, G4]
+    bag: false
     prefix: ''
+    spellings: {}
     window: [0, 365]
     preoperative: false
     specimen: resection
@@ -134,18 +146,21 @@ steps:
 limits: [The score's favourable and unfavourable groups are given as low and high., It was made with Fuhrman
     grade; WHO/ISUP grade is taken in its place. A pT3 with no letter is not scored., 'The items were
     checked against reproductions of the score, not against its first paper.']
+columns: {}
 schema_version: 1
 version: 1
 networks:
   grant:
     sha256: 212356de32ad073a15f74baefd3d153597768d4b6b27bd9284ce6363f391401f
     max_batch: 4096
-    input:
-      name: variables
+    inputs:
+    - name: variables
       shape: [4]
-    output:
-      name: points
+      type: FP32
+    outputs:
+    - name: points
       shape: [1]
+      type: FP32
 training:
   data: 'The risks are from the abstract of the validation on 73,217 SEER patients with clear-cell or
     papillary tumours: Buti et al., Sci Rep 2019;9:13218.'

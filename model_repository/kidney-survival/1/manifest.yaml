@@ -45,7 +45,9 @@ inputs:
     label: Tumour
     modality: clinical
     values: [malignant, suspected, benign, other_cancer, none]
+    bag: false
     prefix: ''
+    spellings: {}
     preoperative: false
     specimen: resection
     essential: false
@@ -53,7 +55,9 @@ inputs:
     label: Timing
     modality: clinical
     values: [before_treatment, after_treatment]
+    bag: false
     prefix: ''
+    spellings: {}
     preoperative: false
     specimen: resection
     essential: false
@@ -61,7 +65,9 @@ inputs:
     label: Distant metastases
     modality: clinical
     values: [M0, M1]
+    bag: false
     prefix: ''
+    spellings: {}
     window: [-180, 365]
     preoperative: false
     specimen: resection
@@ -71,7 +77,9 @@ inputs:
     modality: clinical
     feature: exclusion
     values: [none, bilateral, metachronous, hereditary, neoadjuvant]
+    bag: false
     prefix: ''
+    spellings: {}
     preoperative: false
     specimen: resection
     essential: false
@@ -81,7 +89,9 @@ inputs:
     unit: a
     range: [0.0, 115.0]
     values: []
+    bag: false
     prefix: ''
+    spellings: {}
     preoperative: false
     specimen: resection
     essential: true
@@ -89,7 +99,9 @@ inputs:
     label: Sex
     modality: clinical
     values: [female, male]
+    bag: false
     prefix: ''
+    spellings: {}
     preoperative: false
     specimen: resection
     essential: false
@@ -99,7 +111,9 @@ inputs:
     unit: mm
     range: [3.0, 400.0]
     values: []
+    bag: false
     prefix: ''
+    spellings: {}
     preoperative: false
     specimen: resection
     essential: false
@@ -109,7 +123,9 @@ inputs:
     unit: mm
     range: [3.0, 400.0]
     values: []
+    bag: false
     prefix: ''
+    spellings: {}
     window: [-180, 180]
     preoperative: true
     specimen: resection
@@ -118,7 +134,9 @@ inputs:
     label: Clinical N stage
     modality: clinical
     values: [NX, N0, N1, N2]
+    bag: false
     prefix: c
+    spellings: {}
     window: [-180, 180]
     preoperative: true
     specimen: resection
@@ -129,7 +147,9 @@ inputs:
     unit: g/dL
     range: [3.0, 25.0]
     values: [low, normal, elevated]
+    bag: false
     prefix: ''
+    spellings: {}
     window: [-90, 180]
     preoperative: true
     specimen: resection
@@ -140,7 +160,9 @@ inputs:
     unit: 10*3/uL
     range: [5.0, 2500.0]
     values: [low, normal, elevated]
+    bag: false
     prefix: ''
+    spellings: {}
     window: [-90, 180]
     preoperative: true
     specimen: resection
@@ -149,7 +171,9 @@ inputs:
     label: Pathological T stage
     modality: pathology
     values: [TX, T1, T1a, T1b, T2, T2a, T2b, T3, T3a, T3b, T3c, T4]
+    bag: false
     prefix: p
+    spellings: {}
     window: [0, 365]
     preoperative: false
     specimen: resection
@@ -158,7 +182,9 @@ inputs:
     label: Pathological N stage
     modality: pathology
     values: [NX, N0, N1, N2]
+    bag: false
     prefix: p
+    spellings: {}
     window: [0, 365]
     preoperative: false
     specimen: resection
@@ -308,18 +334,21 @@ limits: ['Deaths from other causes are censored, so the risk is that of a patien
     of its calibration. The size-to-stage table is from one centre.', 'Nodes that look involved on imaging
     often are not, so cN1 before surgery overstates the risk.', 'Few deaths fall in the first year, and
     few patients have pT4 or involved nodes.']
+columns: {}
 schema_version: 1
 version: 1
 networks:
   kidney-survival:
     sha256: 013f5cad63367e96dbabe1a7dfaf1a41be593818972101fcf463d0b0af3c0b30
     max_batch: 4096
-    input:
-      name: variables
+    inputs:
+    - name: variables
       shape: [5]
-    output:
-      name: risk
+      type: FP32
+    outputs:
+    - name: risk
       shape: [3]
+      type: FP32
 training:
   data: Adults of TCGA's KIRC, KIRP and KICH cohorts (TCGA Research Network; outcomes from TCGA-CDR, Liu
     et al., Cell 2018) with a pathological T stage, some follow-up and a known cause of death. Patients

@@ -20,7 +20,9 @@ inputs:
     unit: a
     range: [0.0, 115.0]
     values: []
+    bag: false
     prefix: ''
+    spellings: {}
     preoperative: false
     specimen: resection
     essential: false
@@ -50,18 +52,21 @@ limits: [It does not check that the mark is on a nodule. A mark on a vessel usua
     that of the readers'' consensus, which leaves out the drawn line itself. Do not compare volumes with
     another tool''s.', 'It does worst on large ground-glass nodules, noisy scans, and nodules with several
     lobes.', Nodules over 32 mm were not in the data.]
+columns: {}
 schema_version: 1
 version: 1
 networks:
   lung-nodule:
     sha256: 04f90bddf733c9e40b35c4f7bf84ccf330bdfb04f73263bf399bf9a860765f92
     max_batch: 16
-    input:
-      name: patch
+    inputs:
+    - name: patch
       shape: [2, 24, 32, 32]
-    output:
-      name: probability
+      type: FP32
+    outputs:
+    - name: probability
       shape: [1, 24, 32, 32]
+      type: FP32
 training:
   data: Crops of LIDC-IDRI nodules with their readers' outlines, split by patient into training, validation
     and test sets. LIDC-IDRI-0001, the whole CT in the tests, is in none of them.

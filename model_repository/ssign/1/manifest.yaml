@@ -32,7 +32,9 @@ inputs:
     label: Tumour
     modality: clinical
     values: [malignant, suspected, benign, other_cancer, none]
+    bag: false
     prefix: ''
+    spellings: {}
     preoperative: false
     specimen: resection
     essential: false
@@ -42,7 +44,9 @@ inputs:
     unit: a
     range: [0.0, 115.0]
     values: []
+    bag: false
     prefix: ''
+    spellings: {}
     preoperative: false
     specimen: resection
     essential: false
@@ -50,7 +54,9 @@ inputs:
     label: Distant metastases
     modality: clinical
     values: [M0, M1]
+    bag: false
     prefix: ''
+    spellings: {}
     window: [-180, 365]
     preoperative: false
     specimen: resection
@@ -59,7 +65,9 @@ inputs:
     label: Pathological T stage
     modality: pathology
     values: [TX, T1, T1a, T1b, T2, T2a, T2b, T3, T3a, T3b, T3c, T4]
+    bag: false
     prefix: p
+    spellings: {}
     window: [0, 365]
     preoperative: false
     specimen: resection
@@ -68,7 +76,9 @@ inputs:
     label: Pathological N stage
     modality: pathology
     values: [NX, N0, N1, N2]
+    bag: false
     prefix: p
+    spellings: {}
     window: [0, 365]
     preoperative: false
     specimen: resection
@@ -77,7 +87,9 @@ inputs:
     label: Nuclear grade
     modality: pathology
     values: [G1, G2, G3, G4]
+    bag: false
     prefix: ''
+    spellings: {}
     window: [0, 365]
     preoperative: false
     specimen: resection
@@ -86,7 +98,9 @@ inputs:
     label: Histology
     modality: pathology
     values: [clear_cell_rcc, papillary_rcc, chromophobe_rcc, other_rcc]
+    bag: false
     prefix: ''
+    spellings: {}
     window: [0, 365]
     preoperative: false
     specimen: resection
@@ -97,7 +111,9 @@ inputs:
     unit: mm
     range: [1.0, 400.0]
     values: []
+    bag: false
     prefix: ''
+    spellings: {}
     window: [0, 365]
     preoperative: false
     specimen: resection
@@ -106,7 +122,9 @@ inputs:
     label: Necrosis
     modality: pathology
     values: [absent, present]
+    bag: false
     prefix: ''
+    spellings: {}
     window: [0, 365]
     preoperative: false
     specimen: resection
@@ -165,18 +183,21 @@ steps:
 limits: [It gives points only. Reproductions disagree on the paper's survival table and on risk groups.,
   It was made with the 1997 TNM edition and Fuhrman grade., 'The items were checked against reproductions
     of the score, not against its first paper.']
+columns: {}
 schema_version: 1
 version: 1
 networks:
   ssign:
     sha256: cbaae703998cccf226b7f531b51c6557831d4ea7b53b194c237267364ed3bde3
     max_batch: 4096
-    input:
-      name: variables
+    inputs:
+    - name: variables
       shape: [6]
-    output:
-      name: points
+      type: FP32
+    outputs:
+    - name: points
       shape: [1]
+      type: FP32
 training:
   data: Frank et al., J Urol 2002;168:2395, on 1,801 patients after radical nephrectomy.
   method: The published points, added up. A patient who lacks an item is not scored.

@@ -1,0 +1,55 @@
+"""A patient's studies as the pixels that a fused model asks for."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from gateway.dicom.series import read_slices
+from gateway.dicom.slides import GONE, open_slide
+from gateway.dicom.studies import Study
+from inference import volumes
+from inference.errors import Waiting
+from inference.geometry import Array, Point, Volume
+from inference.slides.tiling import TileSpec, Tiling
+from inference.values import Evidence, Scan, Slide
+
+
+def study_uids(evidence: Evidence) -> list[str]:
+    """Those whose pixels it refers to."""
+    own = [evidence.anchor.study_uid] if evidence.scan and evidence.anchor.study_uid else []
+    return list(dict.fromkeys([*own, *(slide.study_uid for slide in evidence.slides)]))
+
+
+@dataclass(frozen=True)
+class StudyImages:
+    """`studies` has the scan's, if there is one, under `scanned`."""
+
+    studies: dict[str, Study]
+    scanned: str | None
+
+    @classmethod
+    def of(cls, evidence: Evidence, studies: Sequence[Study]) -> "StudyImages":
+        return cls({study.uid: study for study in studies}, evidence.anchor.study_uid)
+
+    def read_slices(self, names: Sequence[str]) -> Array:
+        return read_slices(self.studies.get(self.scanned or ""), names)
+
+    def content(self, of: Scan | Slide) -> str:
+        series = of.source.reference if isinstance(of, Slide) else of.series_uid
+        files = sorted(instance.digest for instance in self.study_of(of).series().get(series, ()))
+        return hashlib.sha256(repr((of.digest, files)).encode()).hexdigest()
+
+    def region(self, spec: volumes.VolumeSpec, scan: Scan, centre: Point) -> Volume:
+        return volumes.region(spec, scan, centre, self.read_slices)
+
+    @contextmanager
+    def tiled(self, spec: TileSpec, slide: Slide) -> Iterator[Tiling]:
+        with open_slide(self.study_of(slide), slide) as image:
+            yield Tiling(image, spec)
+
+    def study_of(self, image: Scan | Slide) -> Study:
+        uid = image.study_uid if isinstance(image, Slide) else self.scanned
+        if uid not in self.studies:
+            raise Waiting(GONE if isinstance(image, Slide) else "the scan is no longer there")
+        return self.studies[uid]

@@ -1,0 +1,143 @@
+"""Which of a fused model's parts a patient has, and what a result says that they were."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from inference import volumes
+from inference.errors import Waiting
+from inference.fusion.spec import subset_key, subset_parts
+from inference.geometry import Point
+from inference.manifest import Declaration
+from inference.steps import Sheet, TableStep
+from inference.values import Evidence, Feature, Modality, Slide, Source, Used
+
+
+@dataclass(frozen=True)
+class Admitted:
+    """What the encoders will see. `centre` is that of the scan's region of interest."""
+
+    cancer: str
+    parts: tuple[str, ...]
+    evidence: Evidence
+    features: dict[str, Feature]
+    variables: dict[str, float]
+    centre: Point | None
+    slides: tuple[Slide, ...]
+
+
+def admit(
+    model: Declaration, sheet: Sheet, evidence: Evidence, notes: list[str]
+) -> tuple[Admitted, tuple[Used, ...]]:
+    """`model` is narrowed to one cancer. Adds to the sheet and the notes, and gives the images."""
+    fusion = model.fusion
+    assert fusion
+    ((code, cancer),) = fusion.cancers.items()
+    table = Sheet(sheet.features)
+    for step in model.steps:
+        if isinstance(step, TableStep):
+            step.apply(table)
+    centre, slides, present = None, list[Slide](), list[str]()
+    for modality, branch in fusion.branches.items():
+        if branch.kind == "table":
+            essential = {name for name, spec in model.inputs.items() if spec.essential}
+            enough = set(branch.needs_one_of or table.used) & set(table.used)
+            present += [modality.value] * bool(enough and essential <= set(table.used))
+        elif branch.kind == "volume":
+            if scan := evidence.scan:
+                marked = volumes.lesions_in(scan, evidence.outlines, evidence.marks)
+                if marked or cancer.organ in branch.centred:
+                    centre = volumes.centre(branch.volume, evidence)
+                if centre is None:
+                    notes.append(f"The {scan.modality} was not used: no lesion is marked in it")
+            present += [modality.value] * (centre is not None)
+        elif branch.kind == "slides":
+            for slide in evidence.slides:
+                if why := branch.tiles.unfit(slide):
+                    notes.append(f"The slide {slide.series_uid} was not used: {why}")
+                else:
+                    slides.append(slide)
+            present += [modality.value] * bool(slides)
+        else:
+            held = [name for name in branch.inputs if name in sheet.features]
+            present += held if branch.kind == "pathways" else [modality.value] * len(held)
+            sheet.lacking += [n for n in branch.inputs if n in model.inputs and n not in held]
+
+    parts = _validated(model, present, table, notes) if cancer.scales else tuple(present)
+    if not parts:
+        raise Waiting("awaiting any of the model's inputs")
+    for part in parts:
+        branch = fusion.branches[fusion.parts[part]]
+        if branch.kind == "table":
+            sheet.used |= table.used
+            sheet.lacking += table.lacking
+            sheet.assumed += table.assumed
+            sheet.assumed += [
+                f"{model.label(name)} was imputed from the other inputs"
+                for name in model.variables
+                if name not in table.variables
+            ]
+        elif branch.kind == "pathways":
+            sheet.used[part] = None
+        elif branch.kind == "bag":
+            sheet.used[branch.inputs[0]] = None
+    admitted = Admitted(
+        code,
+        parts,
+        evidence,
+        sheet.features,
+        table.variables,
+        centre if fusion.modality_of("volume") in parts else None,
+        tuple(slides) if fusion.modality_of("slides") in parts else (),
+    )
+    return admitted, tuple(_images(model, admitted))
+
+
+def _validated(
+    model: Declaration, present: list[str], table: Sheet, notes: list[str]
+) -> tuple[str, ...]:
+    """The largest subset of the patient's parts on which the model was validated."""
+    assert model.fusion
+    (cancer,) = model.fusion.cancers.values()
+    subsets = [subset_parts(key) for key in cancer.scales]
+    parts = max((s for s in subsets if set(s) <= set(present)), key=len, default=())
+    if not parts:
+        least = [s for s in subsets if not any(set(other) < set(s) for other in subsets)]
+        reason = (
+            f"the model was not validated on {subset_key(present) or 'no input'}, and needs: "
+            + "; or ".join(map(subset_key, least))
+        )
+        lacking = ", ".join(model.inputs[name].label for name in dict.fromkeys(table.lacking))
+        raise Waiting(reason + f". Missing: {lacking}" * bool(lacking))
+    notes += [
+        f"{model.inputs[part].label if part in model.inputs else part.capitalize()} was not used: "
+        f"the model was not validated on it together with {subset_key(parts)}"
+        for part in present
+        if part not in parts
+    ]
+    return parts
+
+
+def _images(model: Declaration, admitted: Admitted) -> Iterator[Used]:
+    assert model.fusion
+    evidence = admitted.evidence
+    if admitted.centre and (scan := evidence.scan):
+        date = evidence.anchor.date.isoformat() if evidence.anchor.date else None
+        yield Used(
+            name="scan",
+            label=f"{scan.modality} series",
+            modality=model.fusion.modality_of("volume") or Modality.IMAGING,
+            value=f"{scan.description}, {len(scan.slices)} slices, content {scan.digest[:12]}",
+            reading="around ({:.0f}, {:.0f}, {:.0f}) mm".format(*admitted.centre),
+            sources=(
+                Source(kind="dicom", reference=scan.series_uid, date=date),
+                *dict.fromkeys(lesion.source for lesion in evidence.outlines or evidence.marks),
+            ),
+        )
+    for slide in admitted.slides:
+        yield Used(
+            name="slide",
+            label="Slide",
+            modality=model.fusion.modality_of("slides") or Modality.PATHOLOGY,
+            value=f"{slide.description}, {slide.microns:g} um a pixel, content {slide.digest[:12]}",
+            sources=(slide.source,),
+        )

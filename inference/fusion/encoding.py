@@ -1,0 +1,130 @@
+"""Runs the encoders of the parts that are present, and then the fusion network."""
+
+import hashlib
+from collections.abc import Collection, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from inference.errors import NotScored
+from inference.fusion import arrays
+from inference.fusion.admitting import Admitted
+from inference.fusion.imaging import Images, Networks, encode_slides, encode_volume
+from inference.fusion.spec import FUSION
+from inference.geometry import Array
+from inference.manifest import Declaration
+from inference.runtimes import Tensors
+from inference.values import Modality
+
+
+class Encoded:
+    """Some patients' embeddings, each made once however many subsets of their parts are fused.
+
+    `widths` has the length of each modality's embedding.
+    """
+
+    def __init__(
+        self,
+        model: Declaration,
+        networks: Networks,
+        widths: dict[Modality, int],
+        patients: Sequence[Admitted],
+        images: Sequence[Images | None],
+    ) -> None:
+        assert model.fusion
+        self.model, self.fusion, self.networks = model, model.fusion, networks
+        self.patients, self._widths = patients, widths
+        codes = list(self.fusion.cancers)
+        self.cancers = np.array([codes.index(patient.cancer) for patient in patients])
+        self.present = np.array([[part in p.parts for part in self.fusion.parts] for p in patients])
+        # What the encoders of images and bags gave, by modality and patient.
+        self.seen: dict[Modality, dict[int, Tensors]] = {
+            modality: {
+                index: self._look(modality, patients[index], images[index])
+                for index in np.flatnonzero(self.has(modality)).tolist()
+            }
+            for modality, branch in self.fusion.branches.items()
+            if branch.kind not in ("table", "pathways")
+        }
+        self._made: dict[tuple[Modality, bytes | None], Array] = {}
+
+    def has(self, modality: Modality) -> Array:
+        return np.asarray(
+            self.present[:, [m == modality for m in self.fusion.parts.values()]].any(axis=1)
+        )
+
+    @cached_property
+    def table(self) -> Array:
+        """With its gaps."""
+        return arrays.table(self.model, self.patients)
+
+    @cached_property
+    def genes(self) -> Array:
+        (branch,) = (b for b in self.fusion.branches.values() if b.kind == "pathways")
+        return arrays.panels(self.model, branch, self.patients)
+
+    def fed(
+        self, keep: Collection[str] | None = None, withheld: Collection[str] | None = None
+    ) -> Tensors:
+        """The fusion network's input with only the parts in `keep`.
+
+        With `withheld`, those inputs are unknown and nothing is imputed: the equations would bring
+        back what was withheld, and differ between the cancers.
+        """
+        dropped = {part for part in self.fusion.parts if keep is not None and part not in keep}
+        gone = dropped | set(withheld or ())
+        present = self.present & [part not in gone for part in self.fusion.parts]
+        inputs = {"present": present.astype(np.float32)}
+        for modality, branch in self.fusion.branches.items():
+            hidden = None
+            if branch.kind == "pathways":
+                hidden = arrays.hidden_columns(self.model, branch.kind, gone)
+            elif branch.kind == "table" and withheld is not None:
+                hidden = arrays.hidden_columns(self.model, branch.kind, withheld)
+            key = modality, None if hidden is None else hidden.tobytes()
+            if key not in self._made:
+                self._made[key] = self._embeddings(modality, hidden)
+            inputs[modality.value] = self._made[key]
+        return inputs
+
+    def fuse(self, inputs: Tensors, cancers: Array | None = None) -> Tensors:
+        """Each row's `scores` and `incidence` are those of its own cancer."""
+        outputs = self.networks.call(FUSION, inputs)
+        own = np.arange(len(inputs["present"])), self.cancers if cancers is None else cancers
+        return outputs | {name: outputs[name][own] for name in ("scores", "incidence")}
+
+    def embed(self, modality: Modality, rows: Array) -> Array:
+        def make() -> Tensors:
+            return self.networks.call(modality.value, {"values": rows})
+
+        if self.fusion.branches[modality].kind == "table":
+            return make()["encoding"]
+        content = hashlib.sha256(rows.tobytes()).hexdigest()
+        return self.networks.cached(modality.value, content, make)["encoding"]
+
+    def _embeddings(self, modality: Modality, hidden: Array | None) -> Array:
+        made = np.zeros((len(self.patients), self._widths[modality]), np.float32)
+        if modality in self.seen:
+            for index, outputs in self.seen[modality].items():
+                made[index] = outputs["encoding"]
+        elif (has := self.has(modality)).any():
+            rows = self.table if self.fusion.branches[modality].kind == "table" else self.genes
+            rows = (
+                arrays.imputed(self.model, rows, self.cancers)
+                if hidden is None
+                else np.where(hidden, np.nan, rows)
+            )
+            made[has] = self.embed(modality, rows[has])
+        return made
+
+    def _look(self, modality: Modality, patient: Admitted, images: Images | None) -> Tensors:
+        branch, role = self.fusion.branches[modality], modality.value
+        if branch.kind == "bag":
+            rows = arrays.bag(self.model, branch.inputs[0], patient)
+            return {"encoding": self.networks.call(role, {"bag": rows[None]})["encoding"][0]}
+        if images is None:
+            raise NotScored(f"the pixels of the {modality} are not at hand")
+        if branch.kind == "volume":
+            return encode_volume(self.networks, role, branch, patient, images)
+        assert branch.kind == "slides"
+        return encode_slides(self.networks, role, branch, patient, images)

@@ -1,0 +1,79 @@
+"""A cohort member's images, prepared as serving prepares them, in one file with no identifiers."""
+
+import io
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from inference.errors import NotScored
+from inference.fusion.admitting import Admitted
+from inference.fusion.imaging import TILES_AT_ONCE, Images, Unusable
+from inference.fusion.spec import Fusion
+from inference.geometry import Array, Point, Volume
+from inference.slides.tiling import Tiles, TileSpec
+from inference.values import Scan, Slide
+from inference.volumes import VolumeSpec
+
+# Of each slide, evenly spread. All 10,000 of one would take 1.5 GB.
+MAX_TILES = 512
+
+
+def pack(fusion: Fusion, patient: Admitted, images: Images) -> bytes | None:
+    """Slides go by their place among the patient's. Raises `Unusable`."""
+    arrays: dict[str, Array] = {}
+    image: Scan | Slide
+    try:
+        for branch in fusion.branches.values():
+            if branch.kind == "volume" and patient.centre and patient.evidence.scan:
+                image = patient.evidence.scan
+                region = images.region(branch.volume, image, patient.centre)
+                arrays |= {"voxels": region.voxels, "affine": region.affine}
+            elif branch.kind == "slides":
+                most = max(min(branch.tiles.max_tiles, MAX_TILES), branch.tiles.min_tiles)
+                spec = branch.tiles.model_copy(update={"max_tiles": most})
+                for number, image in enumerate(patient.slides):
+                    with images.tiled(spec, image) as tiled:
+                        batches = list(tiled.batches(TILES_AT_ONCE))
+                    arrays |= {
+                        f"tiles{number}": np.concatenate([batch.pixels for batch in batches]),
+                        f"cells{number}": np.concatenate([batch.cells for batch in batches]),
+                        f"grid{number}": np.array([*tiled.shape, tiled.cell_pixels]),
+                    }
+    except NotScored as why:
+        raise Unusable(image, why) from None
+    file = io.BytesIO()
+    np.savez(file, allow_pickle=False, **arrays)
+    return file.getvalue() if arrays else None
+
+
+@dataclass(frozen=True)
+class StoredTiles:
+    tiles: Tiles
+    shape: tuple[int, ...]
+    cell_pixels: float
+
+    def batches(self, size: int) -> Iterator[Tiles]:
+        for start in range(0, len(self.tiles.cells), size):
+            yield Tiles(*(a[start : start + size] for a in (self.tiles.pixels, self.tiles.cells)))
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The file is named for its content, and a slide's `series_uid` is its place."""
+
+    path: Path
+
+    def content(self, of: Scan | Slide) -> str:
+        return self.path.name + of.series_uid
+
+    def region(self, spec: VolumeSpec, scan: Scan, centre: Point) -> Volume:
+        with np.load(self.path) as arrays:
+            return Volume(arrays["voxels"], arrays["affine"])
+
+    def tiled(self, spec: TileSpec, slide: Slide) -> AbstractContextManager[StoredTiles]:
+        with np.load(self.path) as arrays:
+            pixels, cells, grid = (arrays[n + slide.series_uid] for n in ("tiles", "cells", "grid"))
+        return nullcontext(StoredTiles(Tiles(pixels, cells), (int(grid[0]), int(grid[1])), grid[2]))

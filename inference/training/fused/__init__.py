@@ -1,0 +1,1 @@
+"""Trains and validates fused models. `pipeline` has the whole path."""

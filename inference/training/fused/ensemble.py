@@ -1,0 +1,132 @@
+"""Trained members as the networks that serve, to be run in torch or exported."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from inference.errors import ModelError
+from inference.fusion.encoding import Encoded
+from inference.fusion.imaging import Networks
+from inference.fusion.spec import FUSION, TILES
+from inference.geometry import Array
+from inference.networks import urofusion_served as served
+from inference.networks.urofusion import UroFusion
+from inference.runtimes import Tensors
+from inference.training.fused.preparing import Prepared
+from inference.training.fused.sample import Sample
+from inference.training.torch_export import export
+from inference.values import Modality
+
+# An ONNX file is one protocol buffer.
+_MOST_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """`centres` (members, cancers) has the members' mean scores."""
+
+    prepared: Prepared
+    members: Sequence[UroFusion]
+    paths: Mapping[Modality, served.LinearPath] = field(default_factory=dict)
+    centres: Array | None = None
+    segments: bool = False
+
+    def encode(self, sample: Sample) -> Encoded:
+        """By the code that serves."""
+        networks = Networks(self.call)
+        return Encoded(self.prepared.model, networks, self.widths, sample.patients, sample.images)
+
+    def call(self, role: str, inputs: Tensors) -> Tensors:
+        examples, outputs = self.ends(role)
+        given = [
+            torch.from_numpy(np.array(inputs[name])).to(e.dtype) for name, e in examples.items()
+        ]
+        with torch.no_grad():
+            return {n: t.numpy() for n, t in zip(outputs, self.modules[role](*given), strict=True)}
+
+    def export(self) -> dict[str, bytes]:
+        files = {}
+        for role, module in self.modules.items():
+            if sum(weights.nbytes for weights in module.state_dict().values()) >= _MOST_BYTES:
+                raise ModelError(f"the {role} network would pass 2 GB; take fewer members")
+            examples, outputs = self.ends(role)
+            files[role] = export(
+                module, examples, outputs, {n: [1] for n in examples if n == "bag"}
+            )
+        return files
+
+    @cached_property
+    def widths(self) -> dict[Modality, int]:
+        learnt = len(self.members) * self.prepared.model.network.width
+        return {
+            modality: learnt
+            + (self.paths[modality].weights[..., 0].numel() if modality in self.paths else 0)
+            for modality in self.prepared.fusion.branches
+        }
+
+    def ends(self, role: str) -> tuple[dict[str, Tensor], list[str]]:
+        """An example of each input, and the names of the outputs."""
+        prepared, fusion, options = self.prepared, self.prepared.fusion, self.prepared.model.network
+        if role == FUSION:
+            inputs = {"present": len(fusion.parts)} | {m.value: n for m, n in self.widths.items()}
+            outputs = ["scores", "incidence", *(f"head_{head}" for head in fusion.heads)]
+            return {name: torch.ones(1, width) for name, width in inputs.items()}, outputs
+        modality = fusion.modality_of("slides") if role == TILES else Modality(role)
+        assert modality
+        branch = fusion.branches[modality]
+        if branch.kind == "volume":
+            outputs = ["encoding", "map", *["tumour"] * self.segments]
+            return {"volume": torch.zeros(1, 1, *[branch.volume.size] * 3)}, outputs
+        if branch.kind == "slides":
+            if role == TILES:
+                side = branch.tiles.size
+                return {"tiles": torch.zeros(1, side, side, 3, dtype=torch.uint8)}, ["features"]
+            width = options.vit.width * (1 if options.freeze_tiles else len(self.members))
+            return {"bag": torch.zeros(1, 3, width)}, ["encoding", "attention"]
+        width = prepared.standard[modality].shape[1]
+        return {"bag": torch.zeros(1, 3, width)} if branch.kind == "bag" else {
+            "values": torch.zeros(1, width)
+        }, ["encoding"]
+
+    @cached_property
+    def modules(self) -> dict[str, nn.Module]:
+        prepared, options = self.prepared, self.prepared.model.network
+        found: dict[str, nn.Module] = {FUSION: self._fusion()}
+        for modality, branch in prepared.fusion.branches.items():
+            own = [member.encoders[modality.value] for member in self.members]
+            if branch.kind == "volume":
+                found[modality.value] = served.Volume(own, self.segments)
+            elif branch.kind == "slides":
+                tiles = [member.tiles for member in self.members if member.tiles]
+                found[TILES] = served.Tiles(tiles[:1] if options.freeze_tiles else tiles)
+                found[modality.value] = served.Slides(own, shared=options.freeze_tiles)
+            else:
+                kind = served.Bag if branch.kind == "bag" else served.Values
+                found[modality.value] = kind(
+                    own, prepared.standardisers[modality], self.paths.get(modality)
+                )
+        return {role: module.eval() for role, module in found.items()}
+
+    def _fusion(self) -> served.Fusion:
+        fusion, options = self.prepared.fusion, self.prepared.model.network
+        owners = [
+            [owner == modality for modality in fusion.branches] for owner in fusion.parts.values()
+        ]
+        last = [
+            [[month <= cancer.outcome.months[-1] for month in fusion.months]] * fusion.causes
+            for cancer in fusion.cancers.values()
+        ]
+        centres = np.zeros((len(self.members), len(last))) if self.centres is None else self.centres
+        return served.Fusion(
+            [member.without_encoders() for member in self.members],
+            torch.tensor(owners),
+            options.width,
+            torch.tensor(last),
+            options.survival == "deephit",
+            torch.tensor(centres),
+            list(fusion.heads),
+        )

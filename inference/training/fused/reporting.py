@@ -1,0 +1,299 @@
+"""What held-out answers show: a trial for each cancer, the card's figures, and what may be
+served."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from sklearn.metrics import f1_score, roc_auc_score
+
+from inference.evaluation import calibration
+from inference.evaluation import outcomes as evaluated
+from inference.evaluation.trial import Predictions, Table, Trial
+from inference.fusion.spec import subset_key, subset_parts
+from inference.geometry import Array
+from inference.manifest import Declaration
+from inference.training import figures
+from inference.training.fused.sample import Sample
+from inference.training.fused.validating import ALL, LINEAR, MODEL, NETWORK, POINTS, RIDGE, Answers
+from inference.training.outcomes import Outcomes
+from inference.training.pipeline import subgroups_of
+
+# A head, or the split between causes, is served where it reached this AUROC on enough patients.
+LEAST_AUROC = 0.7
+_BOOTSTRAPS = 200
+_Cell = str | float | None
+
+
+def pooled(parts: Iterable[tuple[Array, Array | None]], count: int) -> Array:
+    """A patient who was held out several times gets their mean."""
+    found = [(index, values) for index, values in parts if values is not None]
+    totals, times = np.zeros((2, count, found[0][1].shape[1] if found else 1))
+    for index, values in found:
+        totals[index] += np.nan_to_num(values)
+        times[index] += ~np.isnan(values)
+    return np.divide(totals, times, out=np.full_like(totals, np.nan), where=times > 0)
+
+
+@dataclass(frozen=True)
+class Grades:
+    patients: int
+    auroc: float
+    f1: float
+
+    @classmethod
+    def of(cls, shares: Array, labels: Array) -> "Grades | None":
+        """Means over the classes that occur. None if there are too few patients."""
+        known = (labels >= 0) & ~np.isnan(shares[:, 0])
+        shares, labels = shares[known], labels[known]
+        seen = [c for c, n in Counter(labels.tolist()).items() if n >= figures.LEAST_EVENTS]
+        if len(labels) < figures.LEAST_PATIENTS or len(seen) < 2:
+            return None
+        auroc = np.mean([roc_auc_score(labels == c, shares[:, c]) for c in seen])
+        return cls(
+            len(labels),
+            float(auroc),
+            f1_score(labels, np.nanargmax(shares, axis=1), average="macro"),
+        )
+
+
+@dataclass(frozen=True)
+class Findings:
+    """For one cancer."""
+
+    sample: Sample
+    answers: Sequence[Answers]
+    code: str
+
+    @cached_property
+    def own(self) -> Array:
+        return self.sample.of_cancer(self.code)
+
+    @cached_property
+    def outcomes(self) -> Outcomes:
+        return self.sample.outcomes(self.code)
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """The subsets that the model was asked about, the smallest first."""
+        asked = dict.fromkeys(key for each in self.answers for _, key in each.risks if key != ALL)
+        return sorted(
+            (k for k in asked if self._answered(MODEL, k)), key=lambda k: len(subset_parts(k))
+        )
+
+    @cached_property
+    def rivals(self) -> list[str]:
+        named = dict.fromkeys(name for each in self.answers for name, _ in each.risks)
+        return [name for name in named if name != MODEL and self._answered(name, ALL)]
+
+    @cached_property
+    def complete(self) -> Array:
+        """Who has every part."""
+        return self.own & self.sample.has(subset_parts(self.keys[-1]))
+
+    def risks(self, rival: str, key: str = ALL) -> Array:
+        parts = ((each.patients, each.risks.get((rival, key))) for each in self.answers)
+        return pooled(parts, len(self.sample))[self.own, : len(self.outcomes.months)]
+
+    def by_fold(self, rival: str, key: str = ALL, among: Array | None = None) -> float | None:
+        """Harrell's C within each fold, as a mean weighted by the fold's events."""
+        values, events, months = [], [], self.outcomes.months
+        for each in (each for each in self.answers if (rival, key) in each.risks):
+            ranks = each.risks[rival, key][:, len(months) - 1]
+            chosen = (self.own if among is None else among)[each.patients] & ~np.isnan(ranks)
+            index = each.patients[chosen]
+            outcomes = Outcomes(self.sample.event[index], self.sample.days[index], months)
+            if outcomes.comparable:
+                values.append(outcomes.concordance(ranks[chosen]))
+                events.append(outcomes.event.sum())
+        return float(np.average(values, weights=events)) if values else None
+
+    def validated(self) -> set[str]:
+        """The subsets that ranked enough patients clearly better than chance."""
+        return {
+            key
+            for key in self.keys
+            if (some := ~np.isnan(self.risks(MODEL, key)[:, -1])).sum() >= figures.LEAST_PATIENTS
+            and self.outcomes.event[some].sum() >= figures.LEAST_EVENTS
+            and (self.by_fold(MODEL, key) or 0) >= figures.LEAST_CONCORDANCE
+        }
+
+    def causes(self, key: str) -> Grades | None:
+        """How well DeepHit told the causes apart, among those with the event by the last
+        horizon."""
+        shares = pooled(((a.patients, a.causes.get(key)) for a in self.answers), len(self.sample))
+        return Grades.of(
+            shares[self.own], np.where(self.outcomes.happened, self.sample.causes[self.own] - 1, -1)
+        )
+
+    def calibration_errors(self) -> Iterator[tuple[int, float, float]]:
+        """At each horizon: the ECE, and about what chance alone would give a perfect model.
+
+        The second is how far the bins' observed risks move between bootstrap draws.
+        """
+        risks, outcomes = self.risks(MODEL), self.outcomes
+        order = evaluated.Outcomes.of(outcomes.event, outcomes.days)
+        order = order.where(~np.isnan(risks[order.rows, -1]))
+        draws = next(evaluated.resample(order, _BOOTSTRAPS, 0))
+        for column, months in zip(risks[order.rows].T, outcomes.months, strict=True):
+            patients, predicted, observed = calibration.reliability(draws, column, months)
+            chance = calibration.ece(patients[1:], observed[:1], observed[1:])
+            yield (
+                months,
+                calibration.ece(patients, predicted, observed)[0],
+                float(np.nanmean(chance)),
+            )
+
+    def card(self) -> dict[str, float]:
+        found: dict[str, float | None] = {}
+        for among, whom in ((self.own, "all"), (self.complete, "those with every part")):
+            counts = f"{whom} ({among.sum()} patients, {self.sample.event[among].sum()} events)"
+            found[f"Harrell's C, {counts}"] = self.by_fold(MODEL, ALL, among)
+            found[f"Harrell's C of ridge Cox, {whom}"] = self.by_fold(RIDGE, ALL, among)
+        for months, error, chance in self.calibration_errors():
+            found[f"ECE at {months} months"] = error
+            found[f"ECE at {months} months, expected by chance"] = chance
+        for key in self.keys:
+            found[f"Harrell's C, {key}"] = self.by_fold(MODEL, key)
+        return {
+            f"{self.code}: {name}": round(float(v), 3)
+            for name, v in found.items()
+            if v is not None and np.isfinite(v)
+        }
+
+    def trial(self, model: Declaration, design: str, tables: Sequence[Table]) -> Trial:
+        members = self.sample[self.own].cohort.members
+        centres = np.array([member.centre for member in members])
+        groups = np.full(len(self.sample), "", "U8")
+        for each in reversed(self.answers):
+            groups[each.patients] = each.groups
+
+        def predictions(name: str, rival: str, key: str = ALL) -> Predictions:
+            risks = self.risks(rival, key)
+            ranks_only = rival in (LINEAR, NETWORK) or rival.endswith(POINTS)
+            given = groups[self.own] if (rival, key) == (MODEL, ALL) else None
+            return Predictions(name, risks * (np.nan if ranks_only else 1), risks[:, -1], given)
+
+        compared = [r for r in self.rivals if r == RIDGE or "," in r]
+        own = (self._concordances(), self._subsets(), self._presence(), self._causes())
+        return Trial(
+            title=f"{model.title}: {self.code}",
+            outcome=self.sample.fusion.cancers[self.code].outcome.label,
+            design=design,
+            generated=self.sample.cohort.generated or model.generated,
+            months=self.outcomes.months,
+            event=self.outcomes.event,
+            days=self.outcomes.days,
+            model=predictions(model.name, MODEL),
+            comparators=[predictions(rival, rival) for rival in compared],
+            subsets=[predictions(key, MODEL, key) for key in self.keys],
+            subgroups=subgroups_of(members),
+            centres=centres if len(set(centres)) > 1 else None,
+            tables=[table for table in (*own, *tables) if table.rows],
+        )
+
+    def _answered(self, rival: str, key: str) -> bool:
+        return not np.isnan(self.risks(rival, key)).all()
+
+    def _concordances(self) -> Table:
+        def with_gaps(rival: str) -> float | None:
+            each = [self.by_fold(rival, key, self.complete) for key in self.keys[:-1]]
+            return float(np.mean(each)) if each and None not in each else None  # type: ignore[arg-type]
+
+        return Table(
+            "Concordance, on the same folds",
+            "Means over the folds. Each row is on the patients that it scored. An "
+            "ablation is of the "
+            "network alone. The last column is the mean over all incomplete subsets of the parts.",
+            ("Model", "Patients", "All", "With every part", "With parts withheld"),
+            [
+                (
+                    rival or "this model",
+                    int((~np.isnan(self.risks(rival)[:, -1])).sum()),
+                    self.by_fold(rival),
+                    self.by_fold(rival, ALL, self.complete),
+                    with_gaps(rival),
+                )
+                for rival in (MODEL, *self.rivals)
+            ],
+        )
+
+    def _subsets(self) -> Table:
+        whole, rows = self.by_fold(MODEL, ALL, self.complete), list[Sequence[_Cell]]()
+        for key in self.keys:
+            if whole and whole > 0.5 and (own := self.by_fold(MODEL, key, self.complete)):
+                rows.append((key, own, own / whole, (own - 0.5) / (whole - 0.5)))
+        return Table(
+            "Performance kept",
+            f"On the {self.complete.sum()} patients who have every part. The paper's "
+            "share is of the "
+            "C-index itself, of which a coin keeps over half.",
+            ("Parts", "Concordance", "Share kept", "Share of the gain over chance"),
+            rows,
+        )
+
+    def _presence(self) -> Table:
+        return Table(
+            "Does having a part change the risk?",
+            "At the last horizon. The last two columns are the same patients. A model "
+            "that had learnt "
+            "from presence would move them towards the observed risk of those without the part.",
+            (
+                "Part",
+                "With",
+                "Without",
+                "Observed with",
+                "Observed without",
+                "Predicted with",
+                "Predicted if withheld",
+            ),
+            list(self._presence_rows()),
+        )
+
+    def _presence_rows(self) -> Iterator[Sequence[_Cell]]:
+        """Each part is added to the one that most patients have."""
+        parts = subset_parts(self.keys[-1])
+        base = max(parts, key=lambda part: (self.own & self.sample.has((part,))).sum())
+        for part in parts:
+            has, both = (
+                self.sample.has((part,))[self.own],
+                subset_key(p for p in parts if p in (base, part)),
+            )
+            if (
+                min(has.sum(), (~has).sum()) >= figures.LEAST_PATIENTS
+                and {both, base} <= set(self.keys)
+                and part != base
+            ):
+                given, withheld = self.risks(MODEL, both)[:, -1], self.risks(MODEL, base)[:, -1]
+                same = ~np.isnan(given + withheld)
+                observed = (figures.observed(self.outcomes[who]) for who in (has, ~has))
+                yield (
+                    part,
+                    int(has.sum()),
+                    int((~has).sum()),
+                    *observed,
+                    given[same].mean(),
+                    withheld[same].mean(),
+                )
+
+    def _causes(self) -> Table:
+        graded = ((key, self.causes(key)) for key in self.keys)
+        return Table(
+            "Competing causes",
+            "DeepHit's split between the causes, among patients with the event by the "
+            "last horizon.",
+            ("Parts", "Patients", "AUROC"),
+            [(key, grades.patients, grades.auroc) for key, grades in graded if grades],
+        )
+
+
+def heads(sample: Sample, answers: Sequence[Answers]) -> dict[tuple[str, str], Grades]:
+    """By head and subset."""
+    found = {}
+    for name, key in dict.fromkeys(asked for each in answers for asked in each.classes):
+        shares = pooled(((a.patients, a.classes.get((name, key))) for a in answers), len(sample))
+        if grades := Grades.of(shares, sample.labels(name)):
+            found[name, key] = grades
+    return found

@@ -1,0 +1,144 @@
+"""The patients of a fused model, with what became of them."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import combinations
+from typing import Self
+
+import numpy as np
+
+from inference.cohort import Cohort
+from inference.errors import ModelError
+from inference.fusion.admitting import Admitted
+from inference.fusion.spec import DIAGNOSIS, Fusion
+from inference.fusion.stored import Stored
+from inference.geometry import Array
+from inference.manifest import Declaration
+from inference.training.outcomes import Outcomes
+
+CAUSE = "cause"
+# A cancer takes a part, or a variable, that this many of its patients have.
+LEAST_WITH_PART = 10
+
+
+@dataclass(frozen=True)
+class Sample:
+    fusion: Fusion
+    cohort: Cohort
+    patients: list[Admitted]
+
+    @classmethod
+    def of(cls, model: Declaration, cohort: Cohort) -> tuple[Self, Counter[str]]:
+        """Those whom the model would score, and why it would not score the others."""
+        assert model.fusion
+        plans, left_out = cohort.plans(model)
+        if not plans:
+            why = "; ".join(left_out) or "there are none"
+            raise ModelError(f"none of the patients can be scored: {why}")
+        admitted = [plan.fused for plan in plans.values() if plan.fused]
+        return cls(model.fusion, cohort.take(plans), admitted), left_out
+
+    def __len__(self) -> int:
+        return len(self.patients)
+
+    def __getitem__(self, index: Array) -> "Sample":
+        chosen = np.arange(len(self))[index].tolist()
+        return Sample(self.fusion, self.cohort.take(chosen), [self.patients[i] for i in chosen])
+
+    def under(self, fusion: Fusion) -> "Sample":
+        """With only the parts that this has."""
+        patients = [
+            replace(p, parts=tuple(part for part in p.parts if part in fusion.parts))
+            for p in self.patients
+        ]
+        return Sample(fusion, self.cohort, patients)
+
+    @cached_property
+    def cancers(self) -> Array:
+        return np.array([list(self.fusion.cancers).index(p.cancer) for p in self.patients], int)
+
+    @cached_property
+    def present(self) -> Array:
+        parts = list(self.fusion.parts)
+        return np.array([[n in p.parts for n in parts] for p in self.patients], bool).reshape(
+            -1, len(parts)
+        )
+
+    @cached_property
+    def event(self) -> Array:
+        return self.cohort.event
+
+    @cached_property
+    def days(self) -> Array:
+        return np.array([member.days for member in self.cohort.members], float)
+
+    @property
+    def images(self) -> list[Stored | None]:
+        return [self.cohort.images(member) for member in self.cohort.members]
+
+    def of_cancer(self, code: str) -> Array:
+        return self.cancers == list(self.fusion.cancers).index(code)
+
+    def outcomes(self, code: str) -> Outcomes:
+        own = self.of_cancer(code)
+        return Outcomes(self.event[own], self.days[own], self.fusion.cancers[code].outcome.months)
+
+    def has(self, parts: tuple[str, ...]) -> Array:
+        return np.asarray(
+            self.present[:, [part in parts for part in self.fusion.parts]].all(axis=1)
+        )
+
+    def subsets(self, code: str) -> list[tuple[str, ...]]:
+        """Of the parts that this cancer takes, the smallest first."""
+        counts = self.present[self.of_cancer(code)].sum(axis=0)
+        own = [p for p, n in zip(self.fusion.parts, counts, strict=True) if n >= LEAST_WITH_PART]
+        return [subset for size in range(len(own)) for subset in combinations(own, size + 1)]
+
+    @cached_property
+    def early(self) -> Array:
+        """1 for an event by the median time of that cancer's events, 0 for none, -1 if unknown."""
+        early = np.full(len(self), -1)
+        for own in (self.cancers == number for number in np.unique(self.cancers[self.event])):
+            cut = np.median(self.days[own & self.event])
+            early[own & (self.days > cut)] = 0
+            early[own & self.event & (self.days <= cut)] = 1
+        return early
+
+    @cached_property
+    def causes(self) -> Array:
+        """As `losses.deephit` takes them."""
+        found = []
+        for patient, member in zip(self.patients, self.cohort.members, strict=True):
+            causes = list(self.fusion.cancers[patient.cancer].causes)
+            stated = _place(causes, member.labels.get(CAUSE), CAUSE) if causes else 0
+            found.append(0 if not member.event else stated + 1 if stated >= 0 else -1)
+        return np.array(found, int)
+
+    def labels(self, head: str) -> Array:
+        """The class's number, or -1."""
+        spec = self.fusion.heads[head]
+        return np.array(
+            [
+                _place(
+                    spec.classes,
+                    p.cancer if head == DIAGNOSIS else m.labels.get(head.replace("-", "_")),
+                    head,
+                )
+                if p.cancer in (spec.cancers or [p.cancer])
+                else -1
+                for p, m in zip(self.patients, self.cohort.members, strict=True)
+            ],
+            int,
+        )
+
+
+def _place(known: list[str] | tuple[str, ...], label: str | None, column: str) -> int:
+    def plain(text: str) -> list[str]:
+        return text.casefold().replace("_", " ").replace("-", " ").split()
+
+    if label is None:
+        return -1
+    if plain(label) not in (spelt := [plain(name) for name in known]):
+        raise ModelError(f"label_{column}: {label!r} is not {' or '.join(known)}")
+    return spelt.index(plain(label))

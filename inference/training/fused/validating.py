@@ -1,0 +1,216 @@
+"""Held-out predictions of a fused model, for every subset of its parts, and of its rivals."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from joblib import Parallel, delayed
+
+from inference.errors import ModelError
+from inference.fusion import predicting
+from inference.fusion.encoding import Encoded
+from inference.fusion.spec import Scale, subset_parts, tempered
+from inference.geometry import Array
+from inference.manifest import Declaration
+from inference.recipe import Recipe
+from inference.repository import Model
+from inference.runtimes import Embedded
+from inference.steps import Tally
+from inference.training import loop
+from inference.training import validating as plain
+from inference.training.fused import fitting
+from inference.training.fused.members import Supplies
+from inference.training.fused.preparing import Prepared, standard_rows
+from inference.training.fused.ridge import Ridge, subset_numbers
+from inference.training.fused.sample import Sample
+from inference.training.validating import LEAST_EVENTS_IN_A_FOLD, Fold
+
+# The subset of all that a patient has.
+ALL = ""
+MODEL, LINEAR, NETWORK, RIDGE = "", "the linear path alone", "the network alone", "ridge Cox"
+# Ends the name of a rival that gives points.
+POINTS = ", in points"
+
+
+@dataclass
+class Answers:
+    """Each array has a row for each of `patients`, and is NaN where there is no answer.
+
+    `risks` is by rival and subset, with a column for each horizon of the patient's cancer. A rival
+    that gives no probability has its score in each.
+    """
+
+    patients: Array
+    risks: dict[tuple[str, str], Array] = field(default_factory=dict)
+    classes: dict[tuple[str, str], Array] = field(default_factory=dict)
+    causes: dict[str, Array] = field(default_factory=dict)
+    groups: Array | None = None
+
+    def table(self, rival: str, subset: str, sample: Sample) -> Array:
+        horizons = max(len(cancer.outcome.months) for cancer in sample.fusion.cancers.values())
+        return self.risks.setdefault(
+            (rival, subset), np.full((len(self.patients), horizons), np.nan)
+        )
+
+
+def answer(model: Declaration, encoded: Encoded, sample: Sample, into: Answers, rival: str) -> None:
+    """With all that they have, a patient is scored on the largest subset that has a scale."""
+    fusion = model.fusion
+    assert fusion
+    keys = dict.fromkeys(key for cancer in fusion.cancers.values() for key in cancer.scales)
+    groups = np.full(len(sample), "", "U8")
+    for key in sorted(keys, key=lambda key: len(subset_parts(key))):
+        parts = subset_parts(key)
+        outputs, has = encoded.fuse(encoded.fed(parts)), sample.has(parts)
+        for code, cancer in fusion.cancers.items():
+            if key not in cancer.scales or not (own := has & sample.of_cancer(code)).any():
+                continue
+            risks = _risks(cancer.scales[key], outputs["scores"][own], cancer.outcome.months)
+            for subset in (key, ALL):
+                into.table(rival, subset, sample)[own, : risks.shape[1]] = risks
+            if rival != MODEL:
+                continue
+            groups[own] = [cancer.outcome.group(risk) or "" for risk in risks[:, -1]]
+            for name, scores in zip((LINEAR, NETWORK), outputs["scores"][own].T, strict=True):
+                for subset in (key, ALL):
+                    into.table(name, subset, sample)[own] = scores[:, None]
+            if len(cancer.causes) > 1:
+                shares = into.causes.setdefault(key, np.full((len(sample), fusion.causes), np.nan))
+                found = predicting.cause_shares(fusion, cancer, outputs["incidence"][own])
+                shares[own, : found.shape[1]] = tempered(found, cancer.scales[key].split)
+        for name, head in fusion.heads.items():
+            if rival == MODEL and key in head.given_on:
+                found = tempered(predicting.classes(encoded, name, parts), head.given_on[key])
+                into.classes[name, key] = np.where(has[:, None], found, np.nan)
+    if rival == MODEL:
+        into.groups = groups
+
+
+def nested(
+    recipe: Recipe,
+    sample: Sample,
+    folds: Sequence[Fold],
+    baselines: Sequence[Model],
+    supplies: Supplies,
+    advance: Callable[[], None],
+) -> list[Answers]:
+    """The recipe, its ablations, ridge Cox and each score, fitted again in each fold."""
+    for (fitted, _), code in ((fold, code) for fold in folds for code in sample.fusion.cancers):
+        sample[fitted].outcomes(code).check(LEAST_EVENTS_IN_A_FOLD)
+    points = {m.manifest.name: _points(m, sample) for m in baselines}
+    # Pixels need all the memory and cores for one run, and a launcher's processes keep in step.
+    alone = (
+        sample.fusion.modality_of("volume", "slides")
+        or torch.cuda.is_available()
+        or loop.is_distributed()
+    )
+    jobs = (delayed(_fold)(recipe, sample, fold, points, supplies) for fold in folds)
+    found = []
+    for answers in Parallel(1 if alone else supplies.jobs, return_as="generator")(jobs):
+        found.append(answers)
+        advance()
+    return found
+
+
+def _fold(
+    recipe: Recipe, sample: Sample, fold: Fold, points: dict[str, Array], supplies: Supplies
+) -> Answers:
+    fitted, held = (sample[index] for index in fold)
+    answers = Answers(fold[1])
+    fit = fitting.fit(recipe, fitted, supplies)
+    answer(fit.model, fit.ensemble.encode(held), held, answers, MODEL)
+    _ridge(fit.ensemble.prepared, held, answers)
+    for name, values in points.items():
+        _recalibrated(
+            f"{name}, with risks fitted here",
+            values[fold[0]],
+            fitted,
+            values[fold[1]],
+            held,
+            answers,
+        )
+    for name, variant in _ablations(recipe):
+        assert variant.fusion
+        learners, tested = (part.under(variant.fusion) for part in (fitted, held))
+        fit = fitting.fit(variant, learners[learners.present.sum(axis=1) > 0], supplies)
+        answer(fit.model, fit.ensemble.encode(tested), tested, answers, name)
+    return answers
+
+
+def restricted(recipe: Recipe) -> Recipe:
+    """With just the branches in `network.only`."""
+    fusion, only = recipe.fusion, recipe.network.only
+    assert fusion
+    if not only:
+        return recipe
+    if lacking := [modality for modality in only if modality not in fusion.branches]:
+        raise ModelError(f"network.only: there is no {lacking[0]} branch")
+    branches = {modality: b for modality, b in fusion.branches.items() if modality in only}
+    return recipe.model_copy(update={"fusion": fusion.model_copy(update={"branches": branches})})
+
+
+def _ablations(recipe: Recipe) -> Iterator[tuple[str, Recipe]]:
+    for name in recipe.ablations:
+        yield name, restricted(recipe.model_copy(update={"network": recipe.ablated(name)}))
+
+
+def _risks(scale: Scale, scores: Array, months: tuple[int, ...]) -> Array:
+    columns = [scale.calibrate.months.index(month) for month in months]
+    return scale.calibrate.risks(Scale.raw(scores, scale.weights))[:, columns]
+
+
+def _ridge(prepared: Prepared, held: Sample, into: Answers) -> None:
+    if not prepared.standard:
+        return
+    fitted = prepared.sample
+    ridge = Ridge.fit(prepared, fitting.inner_folds(fitted, prepared.model), plain=True)
+    scores = np.zeros(len(held))
+    own = np.arange(len(held)), held.cancers, subset_numbers(held.present)
+    for modality, (rows, known) in standard_rows(prepared, held).items():
+        terms = ridge.paths[modality](torch.from_numpy(rows), torch.from_numpy(known))
+        scores += terms.numpy().reshape(len(held), len(held.fusion.cancers), -1)[own]
+    inner = ridge.held[np.arange(len(fitted)), subset_numbers(fitted.present)]
+    _recalibrated(RIDGE, inner, fitted, scores, held, into)
+
+
+def _recalibrated(
+    name: str, known: Array, fitted: Sample, scores: Array, held: Sample, into: Answers
+) -> None:
+    """Turns a score into risks, by a Cox model of it on the fitted patients who have one."""
+    for code, cancer in fitted.fusion.cancers.items():
+        own, asked = (
+            s.of_cancer(code) & ~np.isnan(v) for s, v in ((fitted, known), (held, scores))
+        )
+        outcomes = fitted[own].outcomes(code)
+        if outcomes.happened.sum() < LEAST_EVENTS_IN_A_FOLD or not known[own].std():
+            continue
+        inner, outer = (
+            np.outer((values - known[own].mean()) / known[own].std(), (0.7, 0))
+            for values in (known[own], scores[asked])
+        )
+        if scale := fitting.scale(inner, outcomes):
+            risks = _risks(scale, outer, cancer.outcome.months)
+            into.table(name, ALL, held)[asked, : risks.shape[1]] = risks
+
+
+def _points(score: Model, sample: Sample) -> Array:
+    """For the patients with a cancer of its organ, and all its items."""
+    manifest = score.manifest
+    if not (manifest.step(Tally) and manifest.outcome):
+        raise ModelError(
+            f"{manifest.name} is no published score, so it may have seen these patients"
+        )
+    points = plain.predict(score, sample.cohort, manifest.outcome, Embedded()).ranks
+    organs = [sample.fusion.cancers[patient.cancer].organ for patient in sample.patients]
+    return np.where(np.isin(organs, manifest.anchor.organs), points, np.nan)
+
+
+def frozen(model: Model, sample: Sample, encoded: Encoded, scores: Sequence[Model]) -> Answers:
+    answers = Answers(np.arange(len(sample)))
+    answer(model.manifest, encoded, sample, answers, MODEL)
+    for score in scores:
+        answers.table(f"{score.manifest.name}{POINTS}", ALL, sample)[:] = _points(score, sample)[
+            :, None
+        ]
+    return answers

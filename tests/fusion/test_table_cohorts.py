@@ -1,0 +1,316 @@
+"""Fused training on generated tables of two cancers, in which the truth is known."""
+
+import copy
+import csv
+import json
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from safetensors.torch import save_file
+
+from gateway.cli.training import load_cohort
+from inference import recipe as recipes
+from inference.errors import ModelError
+from inference.fusion import predicting
+from inference.fusion.spec import tempered
+from inference.training.fused import fitting, members, pipeline
+from inference.training.fused.members import Supplies
+from inference.training.fused.reporting import Grades
+
+GENES = [f"G{number}" for number in range(12)]
+PATHWAYS = {"planted": frozenset(GENES[:4]), "idle": frozenset(GENES[4:])}
+DEATH = {"code": "death", "label": "death", "origin": "surgery", "months": [12, 24]}
+NUMBERS = ("age", "stage", "grade", "marker")
+RECIPE = {
+    **dict.fromkeys(("name", "title", "description", "licence", "data"), "two"),
+    "anchor": {"kind": "episode", "organ": ["kidney", "bladder"]},
+    "inputs": {
+        "cancer": {"label": "Cancer", "modality": "clinical", "values": ["kidney", "bladder"]},
+        "rna": {
+            "label": "RNA",
+            "modality": "genomics",
+            "feature": "expression",
+            "unit": "counts",
+            "panel": {"suffix": "rna"},
+        },
+        "regions": {"label": "Regions", "modality": "pathology", "size": 3, "bag": True},
+        **{name: {"label": name, "modality": "clinical", "range": [-9, 9]} for name in NUMBERS},
+    },
+    "outcome": DEATH,
+    "steps": [{"kind": "choose", "variable": name, "inputs": [name]} for name in NUMBERS[:3]],
+    "fusion": {
+        "by": "cancer",
+        "branches": {
+            "pathology": {"kind": "bag", "inputs": ["regions"]},
+            "genomics": {"kind": "pathways", "inputs": ["rna"]},
+            "clinical": {"kind": "table"},
+        },
+        "heads": {
+            "diagnosis": {"label": "Cancer", "classes": ["kidney", "bladder"]},
+            "grade": {"label": "Grade", "classes": ["low", "high"]},
+            "subtype": {"label": "Subtype", "classes": ["rare", "common"], "loss": "focal"},
+        },
+        "cancers": {
+            "kidney": {
+                "organ": "kidney",
+                "outcome": DEATH,
+                "causes": {"cancer": "cancer", "other": "other"},
+            },
+            "bladder": {
+                "organ": "bladder",
+                "outcome": DEATH,
+                "steps": [{"kind": "choose", "variable": "marker", "inputs": ["marker"]}],
+            },
+        },
+    },
+    "method": {"folds": 2},
+    "network": {
+        "width": 16,
+        "gene_width": 4,
+        "table_layers": 1,
+        "fusion": "gaussian",
+        "pretraining_epochs": 1,
+        "epochs": 25,
+        "weights": {"deephit": 2},
+        "batch_size": 64,
+        "learning_rate": 0.01,
+        "ema": 0.8,
+        "folds": 2,
+        "members": 2,
+    },
+}
+
+
+def write_cohort(path, count, seed):
+    """Stage and one pathway raise the cancer's hazard, and age that of other deaths.
+
+    Grade, the marker and the regions are noise. Those with no RNA die three times as fast.
+    """
+    random, rows = np.random.default_rng(seed), []
+    for number in range(count):
+        age, stage, marker, activity = random.normal(size=4).clip(-3, 3)
+        grade, sequenced, cancer = (
+            random.integers(2),
+            random.random() < 0.6,
+            ("kidney", "bladder")[number % 2],
+        )
+        scale = 1500 / (1 if sequenced else 3)
+        times = [
+            random.exponential(scale / np.exp(z)) for z in (stage + 0.7 * activity, 1.3 * age - 0.7)
+        ]
+        days = min(*times, random.uniform(600, 2000))
+        np.save(
+            path.with_name(f"{seed}-{number}.npy"), random.normal(size=(random.integers(1, 5), 3))
+        )
+        means = (
+            300
+            * random.uniform(0.5, 2)
+            * np.exp(0.6 * activity * (np.arange(12) < 4) + random.normal(0, 0.1, 12))
+        )
+        rna = dict(zip([f"{gene}_rna" for gene in GENES], random.poisson(means), strict=True)) | {
+            "rna_scale": "counts"
+        }
+        rows.append(
+            {
+                "patient_id": f"P{number}",
+                "cancer": cancer,
+                "event": int(days in times),
+                "days": round(days, 1),
+            }
+            | {
+                "age": round(age, 4),
+                "stage": round(stage, 4),
+                "grade": grade,
+                "regions": f"{seed}-{number}.npy",
+            }
+            | {"marker": round(marker, 4) if cancer == "bladder" else ""}
+            | {
+                "label_cause": ("cancer", "other")[np.argmin(times)],
+                "label_grade": ("low", "high")[grade],
+            }
+            | {"label_subtype": "rare" if activity + 0.5 * random.normal() > 1 else "common"}
+            | (rna if sequenced else dict.fromkeys(rna, ""))
+        )
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def recipe_with(**changes):
+    return recipes.Recipe.model_validate(recipes._merged(copy.deepcopy(RECIPE), changes))
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    return write_cohort(tmp_path_factory.mktemp("two") / "cohort.csv", 900, 0)
+
+
+@pytest.fixture(scope="module")
+def cohort(table):
+    return load_cohort(table, recipe_with())
+
+
+@pytest.fixture(scope="module")
+def fitted(table, cohort):
+    """A fit, and unseen patients as it encodes them."""
+    recipe, sample, _ = pipeline._admitted(recipe_with(), cohort)
+    fit = fitting.fit(recipe, sample, Supplies(PATHWAYS))
+    unseen = pipeline._admitted(
+        recipe_with(), load_cohort(write_cohort(table.with_name("new.csv"), 800, 1), recipe)
+    )[1]
+    return fit, unseen, fit.ensemble.encode(unseen)
+
+
+@pytest.mark.parametrize("head", ["grade", "diagnosis"])
+def test_a_head_is_never_given_its_own_label(fitted, head):
+    # The grade is an input, and only bladder patients have the marker. Nothing else tells either.
+    _, unseen, encoded = fitted
+    assert Grades.of(predicting.classes(encoded, head), unseen.labels(head)).auroc == pytest.approx(
+        0.5, abs=0.07
+    )
+
+
+def test_a_rare_class_is_found_and_keeps_its_frequency(fitted):
+    fit, unseen, encoded = fitted
+    tempering = fit.model.fusion.heads["subtype"].given_on["pathology with rna with clinical"]
+    has, shares = unseen.has(("rna",)), tempered(predicting.classes(encoded, "subtype"), tempering)
+    assert Grades.of(shares[has], unseen.labels("subtype")[has]).auroc > 0.85
+    assert shares[has, 0].mean() == pytest.approx(
+        (unseen.labels("subtype")[has] == 0).mean(), abs=0.06
+    )
+
+
+@pytest.mark.parametrize("code", ["kidney", "bladder"])
+def test_the_model_does_not_learn_from_who_has_rna(fitted, code):
+    fit, unseen, encoded = fitted
+    own, has = unseen.of_cancer(code), unseen.has(("rna",))
+    assert unseen.event[own & ~has].mean() - unseen.event[own & has].mean() > 0.15
+
+    def mean_risk(*parts):
+        scale = fit.model.fusion.cancers[code].scales[" with ".join(parts)]
+        return scale.last_risk(encoded.fuse(encoded.fed(parts))["scores"][own & has]).mean()
+
+    assert mean_risk("rna", "clinical") == pytest.approx(mean_risk("clinical"), abs=0.04)
+
+
+def test_deephit_tells_the_causes_apart_and_invents_none(fitted):
+    fit, unseen, encoded = fitted
+    incidence, kidney = encoded.fuse(encoded.fed())["incidence"], unseen.of_cancer("kidney")
+    shares = predicting.cause_shares(
+        fit.model.fusion, fit.model.fusion.cancers["kidney"], incidence
+    )
+    scale = fit.model.fusion.cancers["kidney"].scales["pathology with rna with clinical"]
+    died = kidney & unseen.event & (unseen.days <= 730)
+    shares, other = tempered(shares[died], scale.split), unseen.causes[died] == 2
+    assert Grades.of(shares, other.astype(int)).auroc > 0.68
+    for half in np.array_split(shares[:, 1].argsort(), 2):
+        assert shares[half, 1].mean() == pytest.approx(other[half].mean(), abs=0.12)
+    assert incidence[~kidney, 1].max() < 1e-6
+
+
+def test_every_option_trains_and_is_reported_on_the_same_folds(table, oncogate, tmp_path):
+    options = {
+        **{
+            kind: {"fusion": kind}
+            for kind in ("published", "ungated", "concatenation", "attention")
+        },
+        **{kind: {"only": ["pathology"], "pooling": kind} for kind in ("clam", "transmil")},
+        "sage": {"only": ["genomics"], "graph": "sage", "focal": "published"},
+        "deephit": {"survival": "deephit", "balance": "gradnorm", "co_attention": False},
+    }
+    quick = {"epochs": 2, "pretraining_epochs": 0, "batch_size": 128, "members": 1}
+    content = RECIPE | {"ablations": options, "network": RECIPE["network"] | quick}
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
+    (tmp_path / "sets.gmt").write_text(
+        "".join("\t".join([n, "", *g]) + "\n" for n, g in PATHWAYS.items())
+    )
+    arguments = [
+        "--cohort",
+        table,
+        "--pathways",
+        tmp_path / "sets.gmt",
+        "--out",
+        tmp_path / "r.html",
+    ]
+    oncogate("evaluate", tmp_path / "recipe.yaml", "--split", "random", "--jobs", 1, *arguments)
+    rows = json.loads((tmp_path / "r-kidney.json").read_text())["tables"][0]["rows"]
+    found = {name: value for name, _, value, *_ in rows}
+    assert {*options, "ridge Cox"} <= set(found) and found["this model"] > 0.65
+    # The regions are noise.
+    assert [found["clam"], found["transmil"]] == pytest.approx([0.5, 0.5], abs=0.06)
+
+
+def test_a_sites_own_encoder_is_where_training_starts(fitted, tmp_path):
+    prepared = fitted[0].ensemble.prepared
+    theirs = fitted[0].ensemble.members[0].encoders["clinical"].state_dict()
+    save_file(
+        {name: tensor.contiguous() for name, tensor in theirs.items()},
+        tmp_path / "table.safetensors",
+    )
+    still = prepared.model.network.model_copy(
+        update={"epochs": 1, "learning_rate": 1e-9, "final_learning_rate": 0}
+    )
+    prepared = type(prepared)(
+        **vars(prepared) | {"model": prepared.model.model_copy(update={"network": still})}
+    )
+    fold = fitting.inner_folds(prepared.sample, prepared.model)[0]
+    member = members.train(
+        prepared, fold, Supplies(encoders={"clinical": tmp_path / "table.safetensors"}), 7
+    )
+    assert torch.allclose(member.network.encoders["clinical"].steps, theirs["steps"], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {
+                "fusion": {
+                    "heads": {
+                        "grade": None,
+                        "subtype": None,
+                        "risk": {"label": "R", "classes": ["a", "b"]},
+                    }
+                }
+            },
+            "too few patients have a label_risk",
+        ),
+        (
+            {"fusion": {"heads": {"grade": {"classes": ["low", "middling"]}}}},
+            "'high' is not low or middling",
+        ),
+        ({"network": {"only": ["imaging"]}}, "there is no imaging branch"),
+        ({"method": {"min_events": 999}}, "kidney: the cohort has"),
+    ],
+)
+def test_what_cannot_be_trained_is_refused_before_any_training(cohort, changes, message):
+    with pytest.raises(ModelError, match=message):
+        pipeline.train(recipe_with(**changes), cohort, (), Supplies(PATHWAYS), 1)
+
+
+def test_a_label_under_another_name_is_refused(table):
+    steps = [{"kind": "choose", "variable": "score", "inputs": ["score"]}, *RECIPE["steps"][:2]]
+    inputs = {"grade": None, "score": RECIPE["inputs"]["grade"]}
+    recipe = recipe_with(steps=steps, inputs=inputs, columns={"score": "grade"})
+    with pytest.raises(ModelError, match="gives the grade head its label"):
+        pipeline.train(recipe, load_cohort(table, recipe), (), Supplies(PATHWAYS), 1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"fusion": {"by": None}}, "fusion.by"),
+        ({"anchor": {"organ": "kidney"}}, "their organs must be the anchor's"),
+        ({"fusion": {"branches": {"genomics": {"inputs": ["age"]}}}}, "pathways take panels"),
+        ({"ablations": {"odd": {"fusion": "magic"}}}, "ablations.odd"),
+        ({"network": {"members": 3}}, "more than folds"),
+        ({"network": {"weights": {"deepsurv": 0}}}, "would be untrained"),
+    ],
+)
+def test_a_wrong_recipe_names_its_key(changes, message):
+    with pytest.raises(ValueError, match=message):
+        recipe_with(**changes)
