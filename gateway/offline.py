@@ -110,7 +110,7 @@ def score_files(
     join = _join(model.manifest, desk, dicom, fhir)
     decision = _only_case(model, join)
     images = StudyImages.of(decision.evidence, join.trusted)
-    result = score(model, decision.evidence, runtime, images.read_slices, images)
+    result = score(model, decision.evidence, runtime, images)
     # The same evidence gives the same UIDs, so that a rerun adds no second copy to an archive.
     case = derived_id("score", decision.fingerprint, model.digest).hex
     edition = Edition(case, 1, "preliminary" if decision.awaiting else "final", now(), result)

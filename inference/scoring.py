@@ -15,7 +15,7 @@ from inference.measuring import long_axis_mm, volume_ml
 from inference.planning import plan
 from inference.repository import Model
 from inference.runtimes import Runtime
-from inference.segmenting import CUT_OFF, ReadSlices, Segmenter
+from inference.segmenting import CUT_OFF, Segmenter
 from inference.steps import Segment
 from inference.values import Evidence, Finding, Result
 from inference.volumes import mask_from
@@ -25,14 +25,10 @@ def score(
     model: Model,
     evidence: Evidence,
     runtime: Runtime,
-    read_slices: ReadSlices,
-    images: Images | None = None,
+    images: Images,
     cache: Cache = lambda _, make: make(),
 ) -> Result:
-    """`read_slices` gives the voxels of the named slices of `evidence.scan`.
-
-    A fused model takes its pixels from `images`, and does without an image that it cannot prepare.
-    """
+    """A fused model does without an image that it cannot prepare, and says so."""
     manifest = model.manifest
     prepared = plan(manifest, evidence)
     if prepared.fused:
@@ -40,12 +36,14 @@ def score(
             encoded = predicting.encode(model, [prepared.fused], runtime, [images], cache)
         except Unusable as fault:
             try:
-                return score(model, without(evidence, fault), runtime, read_slices, images, cache)
+                return score(model, without(evidence, fault), runtime, images, cache)
             except Waiting as wait:
                 raise NotScored(str(wait)) from None
         findings = _fused(encoded)
     elif (step := manifest.segmenter) and evidence.scan:
-        segmenter = Segmenter(evidence.scan, partial(runtime.run, model, step.network), read_slices)
+        segmenter = Segmenter(
+            evidence.scan, partial(runtime.run, model, step.network), images.read_slices
+        )
         findings = (
             segmenter.at_marks(step, evidence.marks)
             if isinstance(step, Segment)

@@ -14,7 +14,7 @@ from pydicom.uid import SegmentationStorage
 
 from gateway import __version__
 from gateway.dicom import layers, microscopy
-from gateway.dicom.headers import MANUFACTURER
+from gateway.dicom.headers import MANUFACTURER, PATIENT_AND_STUDY
 from gateway.dicom.microscopy import FRAME, code, item
 from gateway.dicom.pyramids import Stack, layer, stacks
 from gateway.dicom.slides import GONE, open_slide
@@ -31,7 +31,7 @@ LONGEST_SIDE = 1024
 _FINEST_CELL = 16
 _SERIES_NUMBERS = 20000
 _COPIED = (
-    *microscopy.PATIENT_AND_STUDY,
+    *PATIENT_AND_STUDY,
     "IssuerOfPatientID",
     "IssuerOfPatientIDQualifiersSequence",
     "StudyInstanceUID",

@@ -15,6 +15,18 @@ from gateway.fhir.elements import Coding, Concept
 from inference.values import Value
 
 MANUFACTURER = "OncoGate"
+# Type 2 in every object that we write.
+PATIENT_AND_STUDY = (
+    "PatientID",
+    "PatientName",
+    "PatientBirthDate",
+    "PatientSex",
+    "AccessionNumber",
+    "StudyID",
+    "StudyDate",
+    "StudyTime",
+    "ReferringPhysicianName",
+)
 # IHE IOCM: rejected for quality, for patient safety, and for a wrong worklist entry.
 _REJECTION_TITLES = {"113001", "113037", "113038"}
 _SYSTEMS = {"SCT": "http://snomed.info/sct", "LN": "http://loinc.org"}

@@ -13,6 +13,7 @@ from pydicom.dataset import FileMetaDataset
 from pydicom.encaps import encapsulate
 from pydicom.valuerep import format_number_as_ds
 
+from gateway.dicom.headers import PATIENT_AND_STUDY
 from gateway.edition import derived_uid
 from inference.geometry import Array
 
@@ -21,17 +22,6 @@ FRAME = 256
 ORIENTATION = [0, -1, 0, -1, 0, 0]
 # Type 1, though no file states it: that of a usual section, in millimetres.
 THICKNESS = 0.004
-PATIENT_AND_STUDY = (
-    "PatientID",
-    "PatientName",
-    "PatientBirthDate",
-    "PatientSex",
-    "AccessionNumber",
-    "StudyID",
-    "StudyDate",
-    "StudyTime",
-    "ReferringPhysicianName",
-)
 
 
 def item(**attributes: Any) -> Dataset:

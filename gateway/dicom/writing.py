@@ -10,7 +10,7 @@ from pydicom.uid import ExplicitVRLittleEndian
 from pydicom.valuerep import TM
 
 from gateway import __version__
-from gateway.dicom.headers import MANUFACTURER, day, text
+from gateway.dicom.headers import MANUFACTURER, PATIENT_AND_STUDY, day, text
 from gateway.edition import Edition
 
 FINDINGS = {
@@ -24,18 +24,7 @@ _SERIES_NUMBERS = {"SR": 9000, "SEG": 9500, "saliency": 8500}
 def template(dataset: Dataset) -> Dataset:
     """Makes a source's header fit to copy from: Type 2 attributes present, bad values emptied."""
     dataset.decode()
-    for keyword in (
-        "PatientID",
-        "PatientName",
-        "PatientBirthDate",
-        "PatientSex",
-        "AccessionNumber",
-        "StudyID",
-        "StudyDate",
-        "StudyTime",
-        "ReferringPhysicianName",
-        "PositionReferenceIndicator",
-    ):
+    for keyword in (*PATIENT_AND_STUDY, "PositionReferenceIndicator"):
         if dataset.get(keyword) is None:
             setattr(dataset, keyword, "")
     for keyword in ("PatientBirthDate", "StudyDate"):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from gateway.dicom.series import read_slices
+from gateway.dicom.images import StudyImages
 from gateway.dicom.slices import instance_uid
 from gateway.dicom.studies import Study
 from inference.errors import ModelError
@@ -51,5 +51,6 @@ class Outliner:
         slices = [study.instances[instance_uid(name)].digest for name in names]
         key = hashlib.sha256(repr((self.model.digest, slices)).encode()).hexdigest()
         return self.cache(
-            key, partial(score, self.model, evidence, self.runtime, partial(read_slices, study))
+            key,
+            partial(score, self.model, evidence, self.runtime, StudyImages.of(evidence, [study])),
         )

@@ -66,7 +66,7 @@ def replay(site: Site, revision: Revision) -> Result:
     evidence = Evidence.model_validate(revision.evidence)
     images = _images(site, evidence, study_uids(evidence))
     model = site.repository.get(revision.model, revision.version)
-    return score(model, evidence, site.runtime, images.read_slices, images, site.embeddings)
+    return score(model, evidence, site.runtime, images, site.embeddings)
 
 
 def report(site: Site, revision_id: str) -> list[str]:

@@ -9,7 +9,7 @@ import numpy as np
 from inference.errors import NotScored
 from inference.fusion import arrays
 from inference.fusion.admitting import Admitted
-from inference.fusion.imaging import Images, Networks, encode_slides, encode_volume
+from inference.fusion.imaging import Networks, Pixels, encode_slides, encode_volume
 from inference.fusion.spec import FUSION
 from inference.geometry import Array
 from inference.manifest import Declaration
@@ -29,7 +29,7 @@ class Encoded:
         networks: Networks,
         widths: dict[Modality, int],
         patients: Sequence[Admitted],
-        images: Sequence[Images | None],
+        images: Sequence[Pixels | None],
     ) -> None:
         assert model.fusion
         self.model, self.fusion, self.networks = model, model.fusion, networks
@@ -117,7 +117,7 @@ class Encoded:
             made[has] = self.embed(modality, rows[has])
         return made
 
-    def _look(self, modality: Modality, patient: Admitted, images: Images | None) -> Tensors:
+    def _look(self, modality: Modality, patient: Admitted, images: Pixels | None) -> Tensors:
         branch, role = self.fusion.branches[modality], modality.value
         if branch.kind == "bag":
             rows = arrays.bag(self.model, branch.inputs[0], patient)

@@ -1,7 +1,7 @@
 """Runs the image encoders. What they give is cached by content, preparation and weights."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -31,12 +31,18 @@ class Tiled(Protocol):
     def batches(self, size: int) -> Iterator[Tiles]: ...
 
 
-class Images(Protocol):
+class Pixels(Protocol):
     """A patient's pixels. `content` changes whenever they do, and decodes none."""
 
     def content(self, of: Scan | Slide) -> str: ...
     def region(self, spec: VolumeSpec, scan: Scan, centre: Point) -> Volume: ...
     def tiled(self, spec: TileSpec, slide: Slide) -> AbstractContextManager[Tiled]: ...
+
+
+class Images(Pixels, Protocol):
+    """With the voxels of the named slices of the evidence's scan, which a cohort does not keep."""
+
+    def read_slices(self, names: Sequence[str]) -> Array: ...
 
 
 class Unusable(NotScored):
@@ -73,7 +79,7 @@ class Networks:
 
 
 def encode_volume(
-    networks: Networks, role: str, branch: VolumeBranch, patient: Admitted, images: Images
+    networks: Networks, role: str, branch: VolumeBranch, patient: Admitted, images: Pixels
 ) -> Tensors:
     """The embedding, the `map` whose mean it is, any `tumour` probabilities, and the `affine`."""
     scan, centre = patient.evidence.scan, patient.centre
@@ -91,7 +97,7 @@ def encode_volume(
 
 
 def encode_slides(
-    networks: Networks, role: str, branch: SlideBranch, patient: Admitted, images: Images
+    networks: Networks, role: str, branch: SlideBranch, patient: Admitted, images: Pixels
 ) -> Tensors:
     """All the patient's slides are one bag. Gives the embedding, and each one's attention grid."""
     made_from = [(images.content(slide), branch.tiles) for slide in patient.slides]

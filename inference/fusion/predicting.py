@@ -7,7 +7,7 @@ from inference.forecasting import Batch, Forecast, calibrated, forecasts
 from inference.fusion import arrays
 from inference.fusion.admitting import Admitted
 from inference.fusion.encoding import Encoded
-from inference.fusion.imaging import Cache, Images, Networks
+from inference.fusion.imaging import Cache, Networks, Pixels
 from inference.fusion.spec import FUSION, Cancer, Fusion, Head, Scale, subset_key, tempered
 from inference.geometry import Array
 from inference.repository import Model
@@ -19,7 +19,7 @@ def encode(
     model: Model,
     patients: Sequence[Admitted],
     runtime: Runtime,
-    images: Sequence[Images | None] | None = None,
+    images: Sequence[Pixels | None] | None = None,
     cache: Cache = lambda _, make: make(),
 ) -> Encoded:
     manifest = model.manifest

@@ -10,7 +10,7 @@ import numpy as np
 
 from inference.errors import NotScored
 from inference.fusion.admitting import Admitted
-from inference.fusion.imaging import TILES_AT_ONCE, Images, Unusable
+from inference.fusion.imaging import TILES_AT_ONCE, Pixels, Unusable
 from inference.fusion.spec import Fusion
 from inference.geometry import Array, Point, Volume
 from inference.slides.tiling import Tiles, TileSpec
@@ -21,7 +21,7 @@ from inference.volumes import VolumeSpec
 MAX_TILES = 512
 
 
-def pack(fusion: Fusion, patient: Admitted, images: Images) -> bytes | None:
+def pack(fusion: Fusion, patient: Admitted, images: Pixels) -> bytes | None:
     """Slides go by their place among the patient's. Raises `Unusable`."""
     arrays: dict[str, Array] = {}
     image: Scan | Slide

@@ -9,14 +9,22 @@ from itertools import permutations
 import highdicom as hd
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gateway.cli.training import load_cohort
+from gateway.cohorts import pathways
 from gateway.cohorts.multimodal import MODALITIES, PATHWAYS, Patient
 from gateway.demo import phantoms, records, slides
 from gateway.dicom.images import StudyImages
+from inference import recipe as recipes
+from inference.fusion.explaining import Explainer
 from inference.geometry import transform
 from inference.runtimes import Embedded
+from inference.training.fused import members, pipeline, preparing
+from inference.training.fused.batches import Batches
+from inference.training.fused.ensemble import Ensemble
 from inference.values import Result
 from tests.ward import KIDNEY_ROUTE, open_ward, said
 
@@ -115,8 +123,8 @@ def test_the_shares_are_the_mean_over_all_orders_of_arrival(ward, four_way, monk
     fed = next(inputs for _, network, inputs in calls if network == "four-way")
     scale = [*four_way.model.manifest.fusion.cancers["kidney"].scales.values()][-1]
 
-    def value(members):
-        present = np.array([[place in members for place in range(4)]])
+    def value(chosen):
+        present = np.array([[place in chosen for place in range(4)]])
         return scale.last_risk(
             call(four_way.model, "four-way", fed | {"present": present})["scores"][:, 0]
         )[0]
@@ -166,6 +174,27 @@ def test_each_map_goes_to_its_sources_study(ward):
     middle = transform(finding.saliency.affine, (np.array(finding.saliency.heat.shape) - 1) / 2)
     assert middle == pytest.approx((-75, 30, 0), abs=0.2)
     assert np.linalg.norm(np.array(finding.saliency.affine)[:3, :3], axis=0) == pytest.approx(32)
+
+
+def test_saliency_is_the_grad_cam_that_autograd_gives(four_way):
+    recipe = recipes.load(four_way.generated / "recipe.yaml")
+    recipe, sample, _ = pipeline._admitted(recipe, load_cohort(four_way.cohort, recipe))
+    prepared = preparing.prepare(recipe, sample, pathways.read(four_way.generated / "pathways.csv"))
+    torch.manual_seed(0)
+    network = members.build(prepared, np.arange(len(sample))).eval()
+    place = np.flatnonzero(sample.present.all(axis=1))[:1]
+    encoded = Ensemble(prepared, [network]).encode(sample[place])
+    cancer = four_way.model.manifest.fusion.cancers["kidney"]
+    scales = {key: s.model_copy(update={"weights": (0, 1)}) for key, s in cancer.scales.items()}
+    encoded.fusion.cancers["kidney"] = cancer.model_copy(update={"scales": scales})
+
+    cells, _ = network.encoders["imaging"](Batches(prepared).regions(place)[0], segment=False)
+    others = [torch.from_numpy(encoded.fed()[modality]) for modality in MODALITIES[1:]]
+    fused = network.fuse(torch.stack([cells.mean((2, 3, 4)), *others], 1), torch.ones(1, 4) > 0)
+    (slopes,) = torch.autograd.grad(network.prognosis(fused).log_hazard.sum(), cells)
+    expected = (slopes.mean((2, 3, 4), keepdim=True) * cells).sum(1)[0].relu().detach().numpy()
+    found = Explainer(encoded, 0).saliency().heat.weights()
+    assert found == pytest.approx(expected / expected.max(), abs=0.02)
 
 
 def test_a_marked_tumour_gets_a_seg_and_an_outlined_one_keeps_the_readers(ward):
@@ -240,8 +269,8 @@ def test_a_model_of_generated_patients_scores_no_real_one(ward):
 
 
 def test_the_cohort_holds_pixels_and_no_identifier(four_way):
-    members = [json.loads(p.read_text())["member"] for p in four_way.cohort.glob("patients/*")]
-    assert {m["pixels"] for m in members if "pixels" in m} == {
+    entries = [json.loads(p.read_text())["member"] for p in four_way.cohort.glob("patients/*")]
+    assert {m["pixels"] for m in entries if "pixels" in m} == {
         p.name for p in four_way.cohort.glob("pixels/*")
     }
     content = b"".join(p.read_bytes() for p in four_way.cohort.rglob("*") if p.is_file())

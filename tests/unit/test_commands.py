@@ -49,7 +49,7 @@ def config(tmp_path, oncogate):
             'url = "http://ehr.example.org/"\nauth = { kind = "bearer", secret_env = "T" }',
             "ehr: url must be https",
         ),
-        ("[http]", "[http", "line 20"),
+        ("[http]", "[http", "at the end of a table declaration (at line"),
     ],
 )
 def test_a_wrong_setting_stops_start_up_and_is_named(oncogate, config, old, new, message):

@@ -121,7 +121,7 @@ def test_a_runtime_that_is_down_delays_the_case(ward, monkeypatch):
         raise RuntimeDown("Triton answered UNAVAILABLE")
 
     with monkeypatch.context() as patch:
-        patch.setattr(ward.site.runtime, "_run", down)
+        patch.setattr(ward.site.runtime, "_call", down)
         scored(ward)
     assert (ward.case["state"], ward.case["delay"]) == ("waiting", "Triton answered UNAVAILABLE")
     assert ward.pass_time(minutes=1).settle(recheck=False).case["revision"] == 1
@@ -215,15 +215,15 @@ def test_a_replay_uses_frozen_evidence(ward):
 
 def test_a_result_overtaken_by_a_correction_is_never_published(ward, monkeypatch):
     study = kidney_study()
-    run = ward.site.runtime._run
+    run = ward.site.runtime._call
 
     def while_scoring(*args):
-        monkeypatch.setattr(ward.site.runtime, "_run", run)
+        monkeypatch.setattr(ward.site.runtime, "_call", run)
         for dataset in study:
             dataset.PatientID = "P2"
         ward.receive(study)
         return run(*args)
 
-    monkeypatch.setattr(ward.site.runtime, "_run", while_scoring)
+    monkeypatch.setattr(ward.site.runtime, "_call", while_scoring)
     ward.record(*kidney_record(), *kidney_record("P2")).receive(study).settle()
     assert [report.PatientID for report in ward.reports()] == ["P2"]

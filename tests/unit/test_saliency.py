@@ -11,6 +11,7 @@ from pydicom import dcmread
 from gateway.demo import pelvis, phantoms, records
 from gateway.demo.phantoms import Grid
 from gateway.dicom import documents, sending
+from gateway.dicom.images import StudyImages
 from gateway.dicom.saliency import saliency_map
 from gateway.edition import Edition
 from gateway.fhir.catalogue import Catalogue
@@ -19,7 +20,7 @@ from inference import volumes
 from inference.errors import NotScored
 from inference.geometry import as_matrix, transform
 from inference.heat import Heat, Saliency
-from inference.values import Anchor, Basis, Finding, Result, Subject
+from inference.values import Anchor, Basis, Evidence, Finding, Result, Subject
 from tests.scans import PATIENT, enhanced, opened, study_at, study_of
 from tests.servers.orthanc import Orthanc
 from tests.servers.process import free_port, program
@@ -149,7 +150,10 @@ def test_the_seg_lies_on_its_sources_and_the_sr_is_valid(source, tmp_path):
     affine = grid.affine
     affine[:3, 3] += point
     mask, _ = volumes.mask_from(grid.ellipsoid((0, 0, 0), (7.3,) * 3), affine, scan, point)
-    made = documents.render(edition_of(mask), scan, study, CATALOGUE)
+    edition = edition_of(mask)
+    evidence = Evidence(anchor=edition.result.basis.anchor, scan=scan)
+    images = StudyImages({evidence.anchor.study_uid or "": study}, None)
+    made = documents.render(edition, evidence, images, CATALOGUE)
     seg = verified(made.seg, tmp_path / "seg.dcm", "Segmentation")
     assert_lies_on_its_sources(seg, study)
     points = positions(seg, np.argwhere(seg.pixel_array))

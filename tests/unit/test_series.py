@@ -3,6 +3,7 @@
 import copy
 import subprocess
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -196,7 +197,8 @@ def test_a_mark_in_soft_tissue_gives_no_size(shared, ward):
         for n, at in enumerate(chosen)
     ]
     evidence = Evidence(anchor=Anchor(organ="lung"), scan=scan, marks=marks)
-    result = score(model, evidence, ward.site.runtime, cache(lambda uids: read_slices(study, uids)))
+    images = SimpleNamespace(read_slices=cache(lambda uids: read_slices(study, uids)))
+    result = score(model, evidence, ward.site.runtime, images)
     assert [finding.volume_ml for finding in result.findings] == [None] * 12
 
 

@@ -110,5 +110,6 @@ def test_the_objects_are_valid_and_a_pacs_stores_them(tmp_path, shared, linked, 
         assert [line for line in lines if "Error" in line] == []
     with Orthanc(tmp_path / "pacs", free_port()) as pacs:
         peer = Peer(name="pacs", ae_title="ORTHANC", host="127.0.0.1", port=pacs.dicom_port)
-        sending.send("ONCOGATE", peer, written)
+        for dataset in written:
+            sending.send("ONCOGATE", peer, [dataset])
         assert [len(pacs.instances(modality)) for modality in ("SM", "SEG")] == [1, 3]
