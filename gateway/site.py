@@ -186,5 +186,6 @@ def _promise(manifest: Manifest) -> tuple[object, ...]:
     return (
         manifest.anchor.kind,
         set(manifest.anchor.organs),
+        manifest.anchor.treatment,
         outcome and (outcome.code, outcome.origin),
     )

@@ -14,10 +14,14 @@ MUTATIONS = "mutations"
 
 
 class AnchorSpec(Value):
-    """A diagnostic model has a case for each study, a prognostic one for each tumour episode."""
+    """A diagnostic model has a case for each study, a prognostic one for each tumour episode.
+
+    With `treatment: radical`, a resection through the urethra counts as a biopsy.
+    """
 
     kind: Literal["study", "episode"]
     organ: str | Annotated[tuple[str, ...], Field(min_length=1)]
+    treatment: Literal["any", "radical"] = "any"
 
     @property
     def organs(self) -> tuple[str, ...]:
@@ -66,7 +70,7 @@ class Input(Value):
 
     `window` is in days around the anchor. `feature` names the catalogue entry, if it is not the
     input's own name. A modality is present once all its `essential` inputs are, or any input if it
-    has no essential one. A `definitive` specimen is that of the radical operation, if any.
+    has no essential one.
     """
 
     label: str
@@ -82,7 +86,7 @@ class Input(Value):
     spellings: dict[str, str] = {}
     window: tuple[int, int] | None = None
     preoperative: bool = False
-    specimen: Literal["resection", "definitive", "biopsy"] = "resection"
+    specimen: Literal["resection", "biopsy"] = "resection"
     essential: bool = False
 
     @property

@@ -1,5 +1,6 @@
 """The catalogue of clinical features and code sets, with a site's own codes and units added."""
 
+import copy
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -81,6 +82,7 @@ class Catalogue:
     def __init__(self, site: Vocabulary) -> None:
         content = _shipped()
         self.site = site
+        self.radical = False
         self._uris: dict[str, list[str]] = content["systems"]
         self._systems = {uri: name for name, uris in self._uris.items() for uri in uris}
         self._sets: dict[str, CodeSet] = {}
@@ -105,6 +107,15 @@ class Catalogue:
             for part in ORGAN_SETS:
                 self._define(f"{name}.{part}", organ.get(part, {}))
         self._add_site_codes()
+
+    def for_radical_surgery(self) -> "Catalogue":
+        """A copy to which a resection through the urethra is a biopsy, and no treatment."""
+        twin = copy.copy(self)
+        twin.radical = True
+        return twin
+
+    def only_samples(self, concept: Concept | None) -> bool:
+        return self.radical and self.has("transurethral", concept)
 
     def _define(self, name: str, declared: dict[str, Any]) -> None:
         codes = self._sets[name] = CodeSet()

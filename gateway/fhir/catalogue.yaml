@@ -18,6 +18,7 @@ systems:
   pcs: ["http://www.cms.gov/Medicare/Coding/ICD10"]
   cpt: ["http://www.ama-assn.org/go/cpt"]
   ncit: ["http://ncicb.nci.nih.gov/xml/owl/EVS/Thesaurus.owl"]
+  genomics: ["http://hl7.org/fhir/uv/genomics-reporting/CodeSystem/tbd-codes-cs"]
   service: ["http://terminology.hl7.org/CodeSystem/v2-0074"]
 
 # `units` maps each spelling to its factor. Case matters: G/l counts cells, g/l weighs them.
@@ -359,7 +360,11 @@ concepts:
   suspected: {sct: "162573006", words: "suspect|suspicious|possible|probable|rule out|\\br/o\\b|\\?"}
   past: {icd10: Z85*, words: "history of|\\bh/o\\b|status post|\\bs/p\\b"}
   not_the_patient: {icd10: Z80* Z12*, words: "family history|screening|^(at |high |increased )*risk (of|for)|^no "}
-  transurethral: {sct: 386792000 386791007, words: "\\bTUR(BT|B|P)?\\b|transurethral"}
+  transurethral:
+    sct: 386792000 386791007 90199006
+    cpt: 52224 52234 52235 52240 52601 52630
+    pcs: 0TBB[78]* 0V[BT]0[78]*
+    words: "\\bTUR-?(BT|B|P)?\\b|trans-?urethral"
   neoadjuvant: {sct: 373847000 829591000000101, words: neo-?adjuvant}
   pathology_report:
     service: SP PAT CP
@@ -370,6 +375,11 @@ concepts:
   unspecified_stage: {loinc: 21911-3 21912-1 21913-9, sct: 78873005 277206009 277208005}
   variant: {loinc: 69548-6}
   region_studied: {loinc: 53041-0}
+  implication: {genomics: diagnostic-implication}
+  # Germline and likely germline, and specimens that are not the tumour.
+  not_somatic:
+    loinc: LA6683-2 LA18194-3
+    words: "germ-?line|hereditary|constitutional|\\bblood\\b|plasma|marrow|saliva|buccal"
 
 # `site` is the organ itself. `mass` is a tumour of unknown nature. `operation` is definitive local
 # treatment, and `absent` a diagnosis that implies one.
@@ -421,6 +431,7 @@ organs:
     history: {icd10: Z8551}
     operation:
       sct: 108034003 112902005 63016009 64063003 48185007 386792000 386791007
+      cpt: 51570 51575 51580 51585 51590 51595 51596 52224 52234 52235 52240
       words: "\\bcystectomy|cystoprostatectomy|\\bTURBT\\b|transurethral resection of bladder"
   prostate:
     code: ["41216001", Prostate]
@@ -429,7 +440,7 @@ organs:
     mass: {icd10: D400, sct: "126906006"}
     benign: {icd10: D291}
     history: {icd10: Z8546, sct: "428262008"}
-    operation: {sct: 90470006 26294005 450514003 425767004, pcs: 0VT0*, words: radical prostatectomy}
+    operation: {sct: 90470006 26294005 450514003 425767004, cpt: 55840 55842 55845 55866, pcs: 0VT0*, words: radical prostatectomy}
   lung:
     code: ["39607008", Lung]
     paired: true

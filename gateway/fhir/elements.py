@@ -186,6 +186,7 @@ class Observation(Finding, Component):
     focus: tuple[Reference, ...] = ()
     part_of: tuple[Reference, ...] = ()
     has_member: tuple[Reference, ...] = ()
+    derived_from: tuple[Reference, ...] = ()
     body_site: Concept | None = None
     specimen: Reference | None = None
     method: Concept | None = None

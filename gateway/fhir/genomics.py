@@ -19,7 +19,7 @@ from inference.values import Source
 MUTATED, WILD_TYPE = "mutated", "wild_type"
 _ABOUT = ("patient_id", "date", "site")
 _GENE = "48018-6"
-_PRESENT, _ABSENT, _GERMLINE = "LA9633-4", "LA9634-2", "LA6683-2"
+_PRESENT, _ABSENT, _SOURCE_CLASS = "LA9633-4", "LA9634-2", "48002-0"
 # Benign and likely benign; synonymous, intronic, and in the 5' or 3' untranslated region.
 _HARMLESS = {"LA6675-8", "LA26334-5", "SO:0001819", "SO:0001627", "SO:0001623", "SO:0001624"}
 _IN_POPULATION, _IN_SAMPLE = "92821-8", "81258-6"
@@ -33,7 +33,13 @@ _NAMES_A_VARIANT = {"48004-6", "48005-3", "81290-9", "81252-9"}
 def mutation(chart: Chart, gene: str) -> list[Fact]:
     """Wild type needs the gene to be listed as studied. A gene that was not tested has no fact."""
     catalogue = chart.catalogue
-    observations = [o for o in chart.record.observations if o.stands]
+    observations = [o for o in chart.record.observations if o.stands and _of_a_tumour(chart, o)]
+    harmless = {
+        source.target
+        for each in observations
+        if catalogue.coded("implication", each.code) and _answers(each) & _HARMLESS
+        for source in each.derived_from
+    }
     variants = [o for o in observations if catalogue.coded("variant", o.code)]
     regions = [o for o in observations if catalogue.coded("region_studied", o.code)]
     genes = [concept for o in variants + regions for concept in _values(o, _GENE)]
@@ -49,13 +55,12 @@ def mutation(chart: Chart, gene: str) -> list[Fact]:
     hits: list[Fact] = []
     studied = [o for o in regions if gene.upper() in names(o)]
     for variant in variants:
-        answers = {
-            code
-            for part in variant.component
-            for code in (part.value_codeable_concept or Concept()).codes
-        }
         result = (variant.value_codeable_concept or Concept()).codes
-        ignored = answers & {_GERMLINE, *_HARMLESS, *_COPY_NUMBER} or _is_noise(variant)
+        ignored = (
+            _answers(variant) & {*_HARMLESS, *_COPY_NUMBER}
+            or variant.reference in harmless
+            or _is_noise(variant)
+        )
         if ignored or not names(variant) & {gene.upper(), ""}:
             continue
         if _ABSENT in result:
@@ -80,6 +85,38 @@ def genes(chart: Chart) -> list[str]:
     """Every gene that the record names."""
     concepts = (c for o in chart.record.observations if o.stands for c in _values(o, _GENE))
     return sorted({gene_symbol(phrase) for concept in concepts for phrase in concept.phrases})
+
+
+def _answers(observation: Observation) -> set[str]:
+    said = (part.value_codeable_concept or Concept() for part in observation.component)
+    return {code for concept in said for code in concept.codes}
+
+
+def _of_a_tumour(chart: Chart, observation: Observation) -> bool:
+    """Not from a germline test, blood or marrow, and not only in reports that were taken back."""
+    catalogue = chart.catalogue
+    if not catalogue.which(("variant", "region_studied", "implication"), observation.code):
+        return False
+    reports = [
+        r for r in chart.record.listings if any(x.target == observation.reference for x in r.result)
+    ]
+    own = [
+        *_values(observation, _SOURCE_CLASS),
+        Concept(text=observation.specimen and observation.specimen.display),
+    ]
+    if catalogue.has("not_somatic", *own) or (reports and not any(r.stands for r in reports)):
+        return False
+    # A report on a tumour and its matched blood names both, so each value's own class comes first.
+    names = [
+        [
+            report.code,
+            *(Concept(text=s.display) for s in report.specimen[:1] if len(report.specimen) == 1),
+        ]
+        for report in reports
+    ]
+    return bool(_values(observation, _SOURCE_CLASS)) or not any(
+        catalogue.has("not_somatic", *said) for said in names
+    )
 
 
 def _is_noise(variant: Observation) -> bool:

@@ -41,6 +41,8 @@ class Record:
     conditions: Sequence[Condition] = ()
     procedures: Sequence[Procedure] = ()
     reports: Sequence[DiagnosticReport] = ()
+    # Reports of any kind and status that list Observations.
+    listings: Sequence[DiagnosticReport] = ()
 
 
 def find_patient(source: RecordSource, system: str | None, value: str) -> Match:
@@ -94,12 +96,14 @@ def read_record(source: RecordSource, match: Match, needs: Needs, catalogue: Cat
         return sorted({resource.id: resource for resource in found}.values(), key=lambda r: r.id)
 
     # Reports come first, so that the Observations which a new report lists are read with it.
+    listed = every(DiagnosticReport)
     reports = [
         report.model_copy(update={"presented_form": _attachments(source, report)})
-        for report in every(DiagnosticReport)
+        for report in listed
         if report.stands and (is_pathology(report, catalogue) or is_expression(report, catalogue))
     ]
-    return Record(match.patient, every(Observation), every(Condition), every(Procedure), reports)
+    others = (every(Observation), every(Condition), every(Procedure))
+    return Record(match.patient, *others, reports, [report for report in listed if report.result])
 
 
 def as_of(record: Record, day: date) -> Record:
@@ -126,6 +130,7 @@ def as_of(record: Record, day: date) -> Record:
         conditions,
         [procedure for procedure in record.procedures if known(procedure.date)],
         [report for report in record.reports if known(report.date, report.issued)],
+        record.listings,
     )
 
 

@@ -121,9 +121,10 @@ def specimen_kind(catalogue: Catalogue, *concepts: Concept | None) -> Specimen |
     """An operation that comes with a biopsy of something else is still a resection."""
     if catalogue.coded("biopsy", *concepts):
         return "biopsy"
-    if any(catalogue.has("resection", c) and not catalogue.has("biopsy", c) for c in concepts):
+    samples = [c for c in concepts if catalogue.has("biopsy", c) or catalogue.only_samples(c)]
+    if any(catalogue.has("resection", c) for c in concepts if c not in samples):
         return "resection"
-    return "biopsy" if catalogue.has("biopsy", *concepts) else None
+    return "biopsy" if samples else None
 
 
 def readings(catalogue: Catalogue, name: str, text: list[Line]) -> list[tuple[Reading, Line]]:

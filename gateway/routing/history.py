@@ -93,13 +93,6 @@ class History:
         return sign.when.first - timedelta(1 if self.operated_near(sign) else REPORT_DAYS)
 
     @cached_property
-    def radical_operations(self) -> list[Fact]:
-        """Those that were not through the urethra."""
-        chart = self.chart
-        local = [p for p in chart.record.procedures if chart.catalogue.has("transurethral", p.code)]
-        return [o for o in self.operations if o.origin not in {p.reference for p in local}]
-
-    @cached_property
     def sides(self) -> set[Side]:
         """Those on which the record shows a tumour or an operation."""
         facts = [d.fact for d in self.diagnoses if d.nature != "refuted"] + self.operations

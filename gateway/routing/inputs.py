@@ -66,8 +66,8 @@ def feature_needs(feature: str, catalogue: Catalogue) -> Needs:
         return _observations(catalogue, "ct")
     if feature == MUTATIONS or feature.startswith("mutation:"):
         return Needs(
-            frozenset({"Observation"}),
-            frozenset(catalogue.search_codes("variant", "region_studied")),
+            frozenset({"Observation", "DiagnosticReport"}),
+            frozenset(catalogue.search_codes("variant", "region_studied", "implication")),
         )
     if feature.partition(":")[0] in (
         "age",

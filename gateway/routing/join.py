@@ -67,7 +67,8 @@ class Join:
         from_record: bool = False,
         outliner: Outliner | None = None,
     ) -> None:
-        chart = Chart(record, catalogue)
+        radical = anchor.treatment == "radical"
+        chart = Chart(record, catalogue.for_radical_surgery() if radical else catalogue)
         self._organs = {
             organ: _OrganJoin(
                 anchor.kind,

@@ -114,16 +114,11 @@ class Episode:
                 or spec.unit != "mm"
                 or not (fact.site.laboratory or fact.site.specimen)
             )
-        wanted = "biopsy" if spec.specimen == "biopsy" else "resection"
-        radical = [o.when.first for o in self.history.radical_operations if o.when]
-        twice = spec.specimen == "definitive" and 0 < len(radical) < len(self.history.operations)
-        if twice and fact.when and fact.when.last < min(radical):
-            return False
         if fact.site.specimen:
-            return fact.site.specimen == wanted
+            return fact.site.specimen == spec.specimen
         treated = self.treated
         resected = staging or bool(treated and fact.when and fact.when.last >= treated.first)
-        return resected == (wanted == "resection")
+        return resected == (spec.specimen == "resection")
 
 
 def _supersedes(one: Fact, other: Fact) -> bool:

@@ -2,7 +2,7 @@ name: capra-s
 title: CAPRA-S score
 description: Preoperative PSA and the specimen's findings, after radical prostatectomy.
 licence: The score is its authors'. This manifest is under Apache-2.0.
-anchor: {kind: episode, organ: prostate}
+anchor: {kind: episode, organ: prostate, treatment: radical}
 population:
   - input: tumour
     statement: a prostate cancer

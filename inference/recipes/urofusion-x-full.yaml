@@ -10,7 +10,7 @@ data: The site's own patients.
 match: {Modality: [CT, MR, US, SM]}
 
 inputs:
-  slides: {label: Slides, modality: pathology, range: [1, 200], window: [0, 365], specimen: definitive}
+  slides: {label: Slides, modality: pathology, range: [1, 200], window: [0, 365]}
   rna: {unit: counts, range: [0, 1.0e+9]}
   log_rna: null
 

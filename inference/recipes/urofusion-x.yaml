@@ -13,7 +13,7 @@ data: >-
   Adults of TCGA's KIRC, BLCA and PRAD cohorts with some follow-up and no therapy before surgery.
   Outcomes are from TCGA-CDR (Liu et al., Cell 2018), and mutations from MC3 (Ellrott et al., 2018).
   Expression is TCGA's, by way of cBioPortal, mahmoodlab/PORPOISE and jbzt/TCGA_PRAD_biotrain.
-anchor: {kind: episode, organ: [kidney, bladder, prostate]}
+anchor: {kind: episode, organ: [kidney, bladder, prostate], treatment: radical}
 
 population:
   - input: cohort
@@ -25,11 +25,11 @@ population:
       suspected: the tumour is not known to be malignant
       benign: the tumour is benign
       other_cancer: the tumour is of another kind
-      unresected: the record has no pathological stage from a nephrectomy, cystectomy or prostatectomy
+      unresected: the record shows no nephrectomy, cystectomy or radical prostatectomy
       untyped: the kidney tumour is not known to be of the clear-cell type
       other_type: the tumour's histology is not one that the model is for
       superficial: the bladder cancer does not invade muscle
-      pretreated: the tumour had drugs or radiation before the cystectomy
+      irradiated: the organ was irradiated before the surgery
   - {input: age, statement: adults, at_least: 18}
   - input: neoadjuvant
     statement: a first, sporadic tumour with no therapy before surgery
@@ -46,8 +46,8 @@ inputs:
     label: Cancer
     modality: clinical
     feature: tcga_cohort
-    values: [KIRC, BLCA, PRAD, none, suspected, benign, other_cancer, unresected, untyped, other_type, superficial, pretreated]
-    <<: &specimen {window: [0, 365], specimen: definitive}
+    values: [KIRC, BLCA, PRAD, none, suspected, benign, other_cancer, unresected, untyped, other_type, superficial, irradiated]
+    <<: &specimen {window: [0, 365]}
   neoadjuvant:
     label: Exclusions on record
     modality: clinical
@@ -100,8 +100,11 @@ inputs:
     values: [absent, present]
     spellings: {"no": absent, "yes": present}
     <<: *specimen
-  gleason_primary: {label: Primary Gleason pattern, modality: clinical, unit: "1", range: [1, 5], <<: *specimen}
-  gleason_secondary: {label: Secondary Gleason pattern, modality: clinical, unit: "1", range: [1, 5], <<: *specimen}
+  # Every training patient had both patterns, so imputing one was never tested.
+  gleason_primary:
+    label: Primary Gleason pattern
+    <<: &pattern {modality: clinical, unit: "1", range: [1, 5], essential: true, <<: *specimen}
+  gleason_secondary: {label: Secondary Gleason pattern, <<: *pattern}
   residual_tumor:
     label: Surgical margin
     modality: clinical
@@ -122,7 +125,7 @@ inputs:
     modality: genomics
     feature: mutations
     range: [0, 1]
-    window: &molecular [-180, 545]
+    window: &molecular [-365, 545]
     # Recurrent drivers of the three cancers, which clinical panels cover. The long genes that
     # gather passengers, such as TTN and MUC16, are not among them.
     panel:
@@ -177,7 +180,7 @@ fusion:
           inputs: [pt]
           codes: {T1: 1.25, T1a: 1, T1b: 1.5, T2: 2, T2a: 2, T2b: 2, T3: 3, T3a: 3, T3b: 3.25, T3c: 3.5, T4: 4}
         # Surgeons leave nodes alone when they look normal, so pNX is no gap to impute.
-        - {kind: choose, variable: nodes, inputs: [pn], codes: {N0: 0, N1: 1, N2: 1}}
+        - {kind: choose, variable: nodes, inputs: [pn], codes: &nodes {N0: 0, N1: 1, N2: 1, N3: 1}}
         - {kind: impute, variable: nodes, value: 0, assuming: Lymph nodes are assumed free of tumour}
         - &spread {kind: choose, variable: spread, inputs: [pm, cm], codes: {M0: 0, M1: 1}, pick: highest}
         - &none {kind: impute, variable: spread, value: 0, assuming: No distant metastases (M0) are assumed}
@@ -190,7 +193,7 @@ fusion:
         - {kind: categorise, variable: platelets, inputs: [platelet_cat], limits: {all: [150, 400]}}
     BLCA:
       organ: bladder
-      outcome: {<<: *death, origin: diagnosis}
+      outcome: {<<: *death, origin: &diagnosis the diagnosis that led to surgery}
       causes: *causes
       inputs: [rna]
       steps:
@@ -206,7 +209,7 @@ fusion:
         - {kind: choose, variable: invasion, inputs: [lymphovascular_invasion], codes: {absent: 0, present: 1}}
     PRAD:
       organ: prostate
-      outcome: {code: progression, label: progression of the cancer, origin: diagnosis, months: [12, 36, 60]}
+      outcome: {code: progression, label: progression of the cancer, origin: *diagnosis, months: [12, 36, 60]}
       inputs: [log_rna]
       population:
         - input: cm
@@ -224,7 +227,7 @@ fusion:
           variable: stage
           inputs: [pt]
           codes: {T2: 2, T2a: 2, T2b: 2, T2c: 2, T3: 3.25, T3a: 3, T3b: 3.5, T4: 4}
-        - {kind: choose, variable: nodes, inputs: [pn], codes: {N0: 0, N1: 1}}
+        - {kind: choose, variable: nodes, inputs: [pn], codes: *nodes}
         - {kind: choose, variable: primary, inputs: [gleason_primary]}
         - {kind: choose, variable: secondary, inputs: [gleason_secondary]}
         - {kind: choose, variable: margin, inputs: [residual_tumor], codes: {negative: 0, positive: 1}}
@@ -256,5 +259,8 @@ limits:
     Expression must be on TCGA's own scale. The kidney and bladder values are z-scores within each
     cohort, whose means were not published with them, so a laboratory's counts cannot be converted.
   - A mutation is any non-silent somatic variant. A gene that was not tested counts as the cohort's average.
+  - >-
+    In these cohorts, mutations add nothing to the ranking. Each subset of parts has a calibration of
+    its own, so a genomics report can still move a risk by a few points.
   - The subtypes are clusters of these patients' own expression, so their figures show only that the head can find them again.
   - It has been tested on TCGA alone.
