@@ -104,11 +104,16 @@ def clear(folder: Path) -> None:
 
 
 def score_files(
-    model: Model, runtime: Runtime, desk: Desk, dicom: Sequence[Path], fhir: Sequence[Path]
+    model: Model,
+    runtime: Runtime,
+    desk: Desk,
+    dicom: Sequence[Path],
+    fhir: Sequence[Path],
+    organ: str | None = None,
 ) -> tuple[Edition, dict[str, bytes]]:
     """The result and its files by name. Raises a `Refusal` if there is none."""
     join = _join(model.manifest, desk, dicom, fhir)
-    decision = _only_case(model, join)
+    decision = _only_case(model, join, organ)
     images = StudyImages.of(decision.evidence, join.trusted)
     result = score(model, decision.evidence, runtime, images)
     # The same evidence gives the same UIDs, so that a rerun adds no second copy to an archive.
@@ -144,12 +149,17 @@ def _join(manifest: Declaration, desk: Desk, dicom: Sequence[Path], fhir: Sequen
     return desk.join(manifest, who, record, studies, uids, from_record=not studies)
 
 
-def _only_case(model: Model, join: Join) -> Scorable:
+def _only_case(model: Model, join: Join, organ: str | None) -> Scorable:
     route = Route(name="score", model=model.manifest.name, match={"Modality": ("*",)})
-    decisions = [
-        decide(route, [model], partial(join.evidence, c), timedelta(0)) for c in join.candidates
-    ]
+    asked = [c for c in join.candidates if organ in (None, c.organ) or isinstance(c.refusal, Held)]
+    if not asked:
+        raise NotScored(f"the files show no {organ} tumour")
+    decisions = [decide(route, [model], partial(join.evidence, c), timedelta(0)) for c in asked]
     scorable = [d for d in decisions if isinstance(d, Scorable)]
+    if len(organs := sorted({d.evidence.anchor.organ for d in scorable})) > 1:
+        raise UsageError(
+            f"the files hold tumours of the {' and '.join(organs)}; choose with --organ"
+        )
     if len(scorable) > 1:
         raise UsageError(f"the files hold {len(scorable)} cases; give one study at a time")
     refusals: list[Refusal] = [d.refusal for d in decisions if not isinstance(d, Scorable)]

@@ -77,8 +77,13 @@ def plan(manifest: Declaration, evidence: Evidence) -> Plan:
 def _cancer(fusion: Fusion, evidence: Evidence) -> str | None:
     if fusion.by is None:
         return next(iter(fusion.cancers))
-    stated = evidence.features.get(fusion.by)
-    return str(stated.value) if stated else None
+    if (stated := evidence.features.get(fusion.by)) is None:
+        return None
+    code, anchor = str(stated.value), evidence.anchor
+    # A table's row has no anchor of its own.
+    if anchor.date and code in fusion.cancers and fusion.cancers[code].organ != anchor.organ:
+        raise Held(f"{code} is no cancer of the {anchor.organ}, which this case is about")
+    return code
 
 
 def _admit(manifest: Declaration, evidence: Evidence) -> tuple[dict[str, Feature], dict[str, str]]:

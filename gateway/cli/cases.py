@@ -61,7 +61,7 @@ def _outcome(case: dict[str, Any]) -> str:
         for d in case["deliveries"]
         if d["state"] in ("pending", "awaiting_release") or d["revision"] == case["revision"]
     ]
-    return "\n".join(filter(None, lines))
+    return "\n".join(dict.fromkeys(filter(None, lines)))
 
 
 def _state(case: dict[str, Any]) -> str:

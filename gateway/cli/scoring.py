@@ -9,6 +9,8 @@ import typer
 from gateway.cli.common import IdSystem, MaybeConfig, Models, OutlineWith, open_shelf, plain
 from gateway.errors import UsageError
 
+_NAMED = 40
+
 
 def score(
     model: Annotated[str, typer.Option(metavar="NAME")],
@@ -21,6 +23,9 @@ def score(
         typer.Option(
             metavar="BUNDLE", exists=True, help="A bundle, NDJSON file or folder. Repeatable."
         ),
+    ] = None,
+    organ: Annotated[
+        str | None, typer.Option(help="Which tumour to score, if the model takes several organs.")
     ] = None,
     outline_with: OutlineWith = None,
     patient_id_system: IdSystem = None,
@@ -37,12 +42,16 @@ def score(
     warnings.simplefilter("ignore")
     shelf = open_shelf(config, models)
     scorer, settings = shelf.model(model), shelf.site.settings if shelf.site else None
+    if organ and organ not in (organs := scorer.manifest.anchor.organs):
+        raise UsageError(f"--organ: {model} takes {', '.join(organs)}")
     desk = offline.Desk.of(
         settings, patient_id_system, shelf.outliner(outline_with, scorer.manifest)
     )
     # An earlier run's files would pass for this patient's.
     offline.clear(out)
-    edition, files = offline.score_files(scorer, shelf.runtime, desk, paths or [], fhir or [])
+    edition, files = offline.score_files(
+        scorer, shelf.runtime, desk, paths or [], fhir or [], organ
+    )
     out.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         (out / name).write_bytes(content)
@@ -74,6 +83,9 @@ def predict(
         gc.enable()
     out.write_text(predicted.csv, "utf-8", newline="")
     if unused := predicted.unused_columns:
-        typer.echo(plain(f"Not inputs of {model}, so not used: {', '.join(unused)}"), err=True)
+        named = ", ".join(unused[:_NAMED]) + f" and {len(unused) - _NAMED} more" * (
+            len(unused) > _NAMED
+        )
+        typer.echo(plain(f"Not inputs of {model}, so not used: {named}"), err=True)
     typer.echo(f"{predicted.scored} scored, {predicted.not_scored} not scored; see {out}", err=True)
     raise typer.Exit(0 if predicted.scored else 3)

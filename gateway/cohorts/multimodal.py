@@ -114,10 +114,12 @@ class Patient:
             records.condition(who, "rcc", "C64.1", before),
             records.procedure(who, "surgery", "116033007", self.day(30).isoformat()),
         ]
+        # Drawn for everyone, so that a patient's genes do not depend on which parts they have.
+        platelets = random.uniform(150, 400)
         if (signal := self.signals.get(Modality.CLINICAL)) is not None:
             for name, code, unit, value in (
                 ("haemoglobin", "718-7", "g/dL", 13.5 - 1.6 * signal),
-                ("platelets", "777-3", "10*3/uL", random.uniform(150, 400)),
+                ("platelets", "777-3", "10*3/uL", platelets),
             ):
                 resources.append(
                     records.observation(

@@ -75,7 +75,17 @@ class Columns:
         panels = (
             column for name, genes in self._genes.items() for column in (_scale(name), *genes)
         )
-        return unused(self._table, [*others, *chain(*self._columns.values()), *panels])
+        found = unused(self._table, [*others, *chain(*self._columns.values()), *panels])
+        for name, spec in self._inputs.items():
+            genes = spec.panel.genes if spec.panel and not self._genes[name] else ()
+            if spec.panel and (bare := {gene_symbol(column) for column in found} & {*genes}):
+                suffixes = " or ".join(
+                    f"{min(bare)}_{s.panel.suffix}" for s in self._inputs.values() if s.panel
+                )
+                raise UsageError(
+                    f"{self._table.name}: a gene's column must say what it holds, as {suffixes}"
+                )
+        return found
 
     def features(self, row: Row) -> dict[str, Feature]:
         """Raises `CellError`. A bad cell is never taken as a missing one."""

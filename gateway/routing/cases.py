@@ -25,6 +25,7 @@ from inference.values import Evidence
 
 LONGEST_BACKOFF = timedelta(minutes=5)
 MOVED = "its study no longer belongs to this patient"
+_NO_ORGAN = {"study", "record"}
 
 
 class Withdrawn(Refusal):
@@ -120,6 +121,9 @@ def _pair(
     paired: dict[int, Case] = {}
 
     def related(candidate: Candidate, case: Case) -> bool:
+        # One scan shows several organs, but a tumour never becomes another organ's.
+        if len({key.partition(":")[0] for key in (candidate.key, case.anchor)} - _NO_ORGAN) > 1:
+            return False
         vaguer = case.anchor == "record" or (
             not case.side and candidate.key.startswith(case.anchor)
         )

@@ -1,4 +1,4 @@
-"""Inputs that an operator has supplied. One holds for one record, as it stood at the time."""
+"""Inputs that an operator has supplied. One holds for one tumour, as its record then stood."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +27,8 @@ def in_record(site: Site, case_id: str, name: str) -> dict[str, Any]:
         evidence = gathered.join.evidence(candidate, manifest)
     except Refusal as refusal:
         raise UsageError(f"no input can be supplied while {refusal}") from None
-    return {"record": evidence.subject.record, "over": _says(evidence, name)}
+    about = {"record": evidence.subject.record, "organ": evidence.anchor.organ}
+    return about | {"over": _says(evidence, name)}
 
 
 def apply(evidence: Evidence, manifest: Manifest, decisions: Sequence[Decision]) -> Evidence:
@@ -37,10 +38,9 @@ def apply(evidence: Evidence, manifest: Manifest, decisions: Sequence[Decision])
     for name, detail in latest.items():
         if not detail["feature"] or name not in manifest.inputs:
             continue
-        if detail["record"] != evidence.subject.record or detail["side"] not in (
-            None,
-            evidence.anchor.side,
-        ):
+        anchor = evidence.anchor
+        same = (detail["record"], detail["organ"]) == (evidence.subject.record, anchor.organ)
+        if not same or detail["side"] not in (None, anchor.side):
             continue
         supplied, now = Feature.model_validate(detail["feature"]), _says(evidence, name)
         if now not in (None, detail["over"], str(supplied.value)):
