@@ -21,7 +21,7 @@ from inference.values import Evidence
 class Documents:
     sr: bytes | None = None
     seg: bytes | None = None
-    # Saliency and attention, by the names that `score` gives their files.
+    # Saliency and attention, by the names that `score` gives their files; or their withdrawals.
     maps: dict[str, bytes] = field(default_factory=dict)
 
 
@@ -31,17 +31,23 @@ def render(
     images: StudyImages,
     catalogue: Catalogue,
     earlier: Sequence[Dataset] = (),
+    standing_maps: Sequence[Dataset] = (),
 ) -> Documents:
     """`earlier` holds the case's SRs, newest first.
 
     A withdrawal copies its patient and study from the SR that it replaces, since the study itself
-    may by now be someone else's.
+    may by now be someone else's. Any other study with one of `standing_maps` is told likewise.
     """
     basis, scan = edition.result.basis, evidence.scan if evidence else None
     study = images.studies.get(basis.anchor.study_uid or "")
     maps = _maps(edition, evidence, images) if evidence and not edition.withdrawn else {}
     code, meaning = catalogue.organs[basis.anchor.organ].code
     organ, mask = Code(code, "SCT", meaning), None
+    if edition.withdrawn:
+        told = {report.StudyInstanceUID for report in earlier[:1]}
+        for uid, source in {each.StudyInstanceUID: each for each in standing_maps}.items():
+            if uid not in told:
+                maps[uid] = encode(sr.report(edition, [source], organ, None, (), uid), source)
     if edition.withdrawn and earlier:
         sources = [earlier[0]]
     elif study and not edition.withdrawn:

@@ -28,6 +28,7 @@ def report(
     organ: Code,
     seg: hd.seg.Segmentation | None,
     earlier: Sequence[Dataset],
+    copy: str = "",
 ) -> hd.sr.Comprehensive3DSR:
     """Patient and study come from the first source. `earlier` SRs are named as predecessors."""
     numbers = {f.key: n for n, f in enumerate((f for f in edition.result.findings if f.mask), 1)}
@@ -59,7 +60,7 @@ def report(
         coding_schemes=[
             hd.coding_schemes.CodingSchemeIdentificationItem(SCHEME, name="OncoGate result terms")
         ],
-        **identification(edition, "SR"),
+        **identification(edition, "SR", copy),
     )
 
 

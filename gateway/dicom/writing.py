@@ -39,8 +39,11 @@ def template(dataset: Dataset) -> Dataset:
     return dataset
 
 
-def identification(edition: Edition, modality: str) -> dict[str, Any]:
-    """Each revision is a series of its own, since many archives never reopen one."""
+def identification(edition: Edition, modality: str, copy: str = "") -> dict[str, Any]:
+    """Each revision is a series of its own, since many archives never reopen one.
+
+    `copy` tells apart objects that say the same in several studies.
+    """
     result = edition.result
     status = "WITHDRAWN" if edition.withdrawn else edition.status
     # A map is an image among the scanner's own, so a list of series has to say what it is.
@@ -53,8 +56,8 @@ def identification(edition: Edition, modality: str) -> dict[str, Any]:
     )
     algorithm.DeviceUID = edition.device_uid
     return {
-        "series_instance_uid": edition.uid(f"{modality} series"),
-        "sop_instance_uid": edition.uid(modality),
+        "series_instance_uid": edition.uid(f"{modality}{copy} series"),
+        "sop_instance_uid": edition.uid(modality + copy),
         "series_number": _SERIES_NUMBERS[modality] + edition.revision,
         "instance_number": 1,
         "series_description": f"{name} #{edition.revision} {status}",

@@ -1,6 +1,7 @@
 """The infer and report steps: a draft is scored, rendered, and published in one transaction."""
 
 from collections.abc import Collection
+from itertools import takewhile
 
 from pydicom import dcmread
 from sqlalchemy import select
@@ -79,6 +80,8 @@ def report(site: Site, revision_id: str) -> list[str]:
             r.sr for r in reversed(draft.case.published) if r.sr and r.released == draft.released
         ]
         last = draft.case.published[-1] if draft.case.published else None
+        standing = takewhile(lambda r: r.status != WITHDRAWN, reversed(draft.case.published))
+        drawn = [digest for r in standing if r.released == draft.released for digest in r.maps]
     edition = edition_of(draft)
     study_uid = edition.result.basis.anchor.study_uid
     try:
@@ -90,7 +93,11 @@ def report(site: Site, revision_id: str) -> list[str]:
             images = StudyImages({}, None)
             if evidence:
                 images = _images(site, evidence, {study_uid, *study_uids(evidence)})
-            rendered = documents.render(edition, evidence, images, site.catalogue, predecessors)
+            paths = map(site.spool.path, drawn if edition.withdrawn else ())
+            old_maps = [dcmread(path, stop_before_pixels=True) for path in paths]
+            rendered = documents.render(
+                edition, evidence, images, site.catalogue, predecessors, old_maps
+            )
     except Exception as error:
         return _give_up(site, revision_id, error)
     sr, seg = (content and site.spool.put(content) for content in (rendered.sr, rendered.seg))
