@@ -72,6 +72,7 @@ def build(data: Path, name: str, root: Path) -> dict[str, float]:
         scale = shipped.fusion.cancers[code].scales["clinical"].model_dump() | {"weights": (0, 1)}
         for images in (("imaging",), ("pathology",), ("imaging", "pathology")):
             cancer["scales"][subset_key(["mutations", "clinical", *images])] = scale
+        cancer |= {"scored_on": list(cancer["scales"]), "average": 0.5}
     stated = {"training": {"data": "None.", "method": "None."}, "performance": {"method": "None."}}
     write_model(root, complete(content | stated, 1, weights), weights)
     return {role: round(len(file) / 1e6, 1) for role, file in weights.items()}

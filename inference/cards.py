@@ -93,22 +93,20 @@ def _fused(fusion: Fusion) -> Iterator[str]:
                     f"{group} from {risk:.1%}" for group, risk in cancer.outcome.thresholds.items()
                 ),
                 ", ".join(f"`{name}`" for name in sorted(cancer.names)),
-                "; ".join(cancer.scales),
+                "; ".join(cancer.scored_on),
             )
             for code, cancer in fusion.cancers.items()
         ],
     )
     for code, cancer in fusion.cancers.items():
-        if cancer.causes_on:
-            yield (
-                f"{code} also gives the risks of {' and '.join(cancer.causes.values())}, on: "
-                f"{'; '.join(cancer.causes_on)}."
-            )
-    for head in fusion.heads.values():
-        if head.given_on:
-            yield (
-                f"{head.label} ({', '.join(head.classes)}) is given on: {'; '.join(head.given_on)}."
-            )
+        scales = {key: cancer.scales[key] for key in cancer.scored_on}
+        if keys := [key for key, scale in scales.items() if scale.split]:
+            causes = " and ".join(cancer.causes.values())
+            yield f"{code} also gives the risks of {causes}, on: {'; '.join(keys)}."
+        for name, head in fusion.heads.items():
+            if keys := [key for key, scale in scales.items() if name in scale.heads]:
+                classes = ", ".join(head.classes)
+                yield f"{code} also gives {head.label} ({classes}), on: {'; '.join(keys)}."
 
 
 def _takes(spec: Input) -> str:

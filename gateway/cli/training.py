@@ -132,18 +132,22 @@ def _supplies(
 ) -> "Supplies":
     from gateway.cohorts.pathways import read
     from inference.training.fused.members import Supplies
+    from inference.training.fused.validating import restricted
 
-    if recipe.fusion is None:
-        if pathways or encoders:
-            raise UsageError(
-                f"--pathways and --encoder are for a fused recipe, and {recipe.name} is none"
-            )
-    elif recipe.fusion.modality_of("pathways") and pathways is None:
+    fusion = recipe.fusion and restricted(recipe).fusion
+    if fusion is None and (pathways or encoders):
+        raise UsageError(
+            f"--pathways and --encoder are for a fused recipe, and {recipe.name} is none"
+        )
+    if fusion and fusion.modality_of("pathways") and pathways is None:
         raise UsageError("give the pathways, such as Reactome's GMT file, with --pathways")
+    roles = fusion.roles[1:] if fusion else []
     files = {role: Path(file) for role, _, file in (text.partition("=") for text in encoders or ())}
     for role, file in files.items():
         if not file.is_file():
             raise UsageError(f"--encoder {role}: write ROLE=FILE, with a file that exists")
+        if role not in roles:
+            raise UsageError(f"--encoder: {role!r} is not {' or '.join(roles)}")
     return Supplies(read(pathways) if pathways else {}, files, work, jobs or -1)
 
 

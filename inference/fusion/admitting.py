@@ -36,12 +36,16 @@ def admit(
     for step in model.steps:
         if isinstance(step, TableStep):
             step.apply(table)
-    centre, slides, present = None, list[Slide](), list[str]()
+    notes += _uncoded(model, table)
+    centre, slides, present, needed = None, list[Slide](), list[str](), list[str]()
     for modality, branch in fusion.branches.items():
         if branch.kind == "table":
-            essential = {name for name, spec in model.inputs.items() if spec.essential}
             enough = set(branch.needs_one_of or table.used) & set(table.used)
-            present += [modality.value] * bool(enough and essential <= set(table.used))
+            needed = [] if enough else list(dict.fromkeys(branch.needs_one_of or table.lacking))
+            needed += [
+                n for n, spec in model.inputs.items() if spec.essential and n in table.lacking
+            ]
+            present += [modality.value] * bool(enough and not needed)
         elif branch.kind == "volume":
             if scan := evidence.scan:
                 marked = volumes.lesions_in(scan, evidence.outlines, evidence.marks)
@@ -62,7 +66,7 @@ def admit(
             present += held if branch.kind == "pathways" else [modality.value] * len(held)
             sheet.lacking += [n for n in branch.inputs if n in model.inputs and n not in held]
 
-    parts = _validated(model, present, table, notes) if cancer.scales else tuple(present)
+    parts = _validated(model, present, needed, notes) if cancer.scored_on else tuple(present)
     if not parts:
         raise Waiting("awaiting any of the model's inputs")
     for part in parts:
@@ -92,13 +96,24 @@ def admit(
     return admitted, tuple(_images(model, admitted))
 
 
+def _uncoded(model: Declaration, table: Sheet) -> Iterator[str]:
+    """Stated values that this cancer has no number for. A final X already says "unknown"."""
+    for name in dict.fromkeys(table.lacking):
+        value = table.features[name].value if name in table.features else None
+        if isinstance(value, str) and not value.endswith("X") and name not in table.used:
+            yield f"{model.inputs[name].label} was not used: this cancer's model takes no {value}"
+
+
 def _validated(
-    model: Declaration, present: list[str], table: Sheet, notes: list[str]
+    model: Declaration, present: list[str], needed: list[str], notes: list[str]
 ) -> tuple[str, ...]:
-    """The largest subset of the patient's parts on which the model was validated."""
+    """The largest subset of the patient's parts on which the model was validated.
+
+    `needed` has the inputs whose lack keeps the table from being present.
+    """
     assert model.fusion
     (cancer,) = model.fusion.cancers.values()
-    subsets = [subset_parts(key) for key in cancer.scales]
+    subsets = [subset_parts(key) for key in cancer.scored_on]
     parts = max((s for s in subsets if set(s) <= set(present)), key=len, default=())
     if not parts:
         least = [s for s in subsets if not any(set(other) < set(s) for other in subsets)]
@@ -106,8 +121,9 @@ def _validated(
             f"the model was not validated on {subset_key(present) or 'no input'}, and needs: "
             + "; or ".join(map(subset_key, least))
         )
-        lacking = ", ".join(model.inputs[name].label for name in dict.fromkeys(table.lacking))
-        raise Waiting(reason + f". Missing: {lacking}" * bool(lacking))
+        lacking = ", ".join(model.inputs[name].label for name in needed)
+        table_would_do = any(set(s) <= {*present, model.fusion.modality_of("table")} for s in least)
+        raise Waiting(f"awaiting a usable value for: {lacking}" if table_would_do else reason)
     notes += [
         f"{model.inputs[part].label if part in model.inputs else part.capitalize()} was not used: "
         f"the model was not validated on it together with {subset_key(parts)}"

@@ -75,7 +75,14 @@ def hidden_columns(model: Declaration, kind: str, withheld: Collection[str]) -> 
 
 def withheld_from(model: Declaration, head: str) -> frozenset[str]:
     assert model.fusion
-    common = set.intersection(
-        *(set(model.for_cancer(code).inputs) for code in model.fusion.cancers)
-    )
+    each = [model.for_cancer(code) for code in model.fusion.cancers]
+    common = set.intersection(*(set(own.inputs) for own in each))
+    # A value that only one cancer's codes or assumptions can give would name that cancer.
+    for variable in set(model.variables.values()):
+        steps = [
+            [s for s in own.steps if isinstance(s, TableStep) and s.variable == variable]
+            for own in each
+        ]
+        if any(own != steps[0] for own in steps):
+            common -= {name for own in steps for s in own for name in getattr(s, "inputs", ())}
     return frozenset(model.fusion.withheld(head, model.inputs, common))

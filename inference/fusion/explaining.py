@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -30,14 +31,13 @@ class Explainer:
     index: int
 
     def explanation(self) -> Explanation:
-        """The modalities' Shapley values are exact, with an absent one truly absent."""
+        """The modalities' Shapley values are exact. A coalition's worth is the risk that the model
+        gives a patient who has only those."""
         owners = list(self.encoded.fusion.parts.values())
         has = self._fed["present"][0]
         modalities = list(dict.fromkeys(m for m, there in zip(owners, has, strict=True) if there))
         members = np.array([[owner == modality for owner in owners] for modality in modalities])
-        shares, base = shapley(
-            lambda rows: self._risks({"present": rows}), has[None], np.zeros_like(has), members
-        )
+        shares, base = shapley(self._risks_with, has[None], np.zeros_like(has), members)
         labels = [modality.value.capitalize() for modality in modalities]
         return Explanation(
             reference_risk=round(base, 6),
@@ -131,6 +131,14 @@ class Explainer:
         count = len(next(iter(changed.values())))
         inputs = {name: row.repeat(count, axis=0) for name, row in self._fed.items()} | changed
         return self.encoded.fuse(inputs, self.encoded.cancers[[self.index] * count])["scores"]
+
+    def _risks_with(self, present: Array) -> Array:
+        """Parts that have no scale tell no patient from another."""
+        fusion = self.encoded.fusion
+        cancer = fusion.cancers[self.encoded.patients[self.index].cancer]
+        scales = (cancer.scales.get(subset_key(compress(fusion.parts, row))) for row in present)
+        pairs = zip(scales, self._scores({"present": present}), strict=True)
+        return np.array([s.last_risk(row[None])[0] if s else cancer.average for s, row in pairs])
 
     def _risks(self, changed: Tensors) -> Array:
         return self._scale.last_risk(self._scores(changed))

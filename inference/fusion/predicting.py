@@ -45,11 +45,8 @@ def forecast(encoded: Encoded) -> list[Forecast]:
     alike = defaultdict(list)
     for index, patient in enumerate(encoded.patients):
         alike[patient.cancer, subset_key(patient.parts)].append(index)
-    heads = {
-        name: classes(encoded, name)
-        for name, head in fusion.heads.items()
-        if any(key in head.given_on and code in (head.cancers or [code]) for code, key in alike)
-    }
+    asked = {name for code, key in alike for name in fusion.cancers[code].scales[key].heads}
+    heads = {name: classes(encoded, name) for name in asked}
     found = {}
     for (code, key), indices in alike.items():
         cancer = fusion.cancers[code]
@@ -59,13 +56,12 @@ def forecast(encoded: Encoded) -> list[Forecast]:
         overall = forecasts(cancer.outcome, scale.calibrate.months, risks, bounds)
         for index, ahead in zip(indices, overall, strict=True):
             predictions = ahead.predictions
-            if key in cancer.causes_on:
+            if scale.split:
                 shares = cause_shares(fusion, cancer, outputs["incidence"][index])
                 predictions += tuple(_causes(cancer, ahead, tempered(shares, scale.split)))
             given = (
-                _classified(name, head, tempered(heads[name][index], head.given_on[key]))
-                for name, head in fusion.heads.items()
-                if key in head.given_on and code in (head.cancers or [code])
+                _classified(name, fusion.heads[name], tempered(heads[name][index], tempering))
+                for name, tempering in scale.heads.items()
             )
             found[index] = Forecast(predictions, ahead.curve, tuple(given))
     return [found[index] for index in range(len(found))]

@@ -4,10 +4,10 @@ A *part* is what a patient has or lacks as a whole: a modality, or one panel of 
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat
+from pydantic import Field, NonNegativeFloat, model_validator
 from scipy.special import softmax
 
 from inference.fitted import Calibrate, Chain
@@ -98,12 +98,14 @@ Branch = Annotated[
 class Scale(Value):
     """From the linear path's and the network's scores to risks, for one subset of the parts.
 
-    `split` is the tempering of DeepHit's shares of the causes.
+    `split` has the tempering of DeepHit's shares of the causes, and `heads` that of each head. What
+    has none is not given.
     """
 
     weights: tuple[NonNegativeFloat, NonNegativeFloat]
     calibrate: Calibrate
     split: tuple[float, ...] = ()
+    heads: dict[Name, tuple[float, ...]] = {}
 
     @staticmethod
     def raw(scores: Array, weights: tuple[float, float]) -> Array:
@@ -116,8 +118,8 @@ class Scale(Value):
 class Cancer(Value):
     """`population`, `steps` and `inputs` add to those of the model. `causes` compete for the event.
 
-    `scales` has each subset of the parts that was validated, and `causes_on` those on which the
-    split between the causes was.
+    `scored_on` names the subsets of the parts that were validated. The other `scales` serve only to
+    explain, as does `average`, the training patients' risk at the last horizon.
     """
 
     organ: str
@@ -128,7 +130,14 @@ class Cancer(Value):
     inputs: tuple[str, ...] = ()
     chain: Chain | None = None
     scales: dict[str, Scale] = {}
-    causes_on: tuple[str, ...] = ()
+    scored_on: tuple[str, ...] = ()
+    average: float | None = Field(None, ge=0, le=1)
+
+    @model_validator(mode="after")
+    def _can_be_scored(self) -> Self:
+        if self.scored_on and (self.average is None or set(self.scored_on) - set(self.scales)):
+            raise ValueError("scored_on needs an average, and a scale for each of its subsets")
+        return self
 
     @property
     def names(self) -> set[str]:
@@ -136,17 +145,13 @@ class Cancer(Value):
 
 
 class Head(Value):
-    """A classification, for `cancers` or for all.
-
-    `given_on` has the tempering for each subset of the parts on which it was validated.
-    """
+    """A classification, for `cancers` or for all."""
 
     label: str
     classes: tuple[str, ...] = Field(min_length=2)
     cancers: tuple[str, ...] = ()
     loss: Literal["smoothed", "focal"] = "smoothed"
     withholds: tuple[str, ...] = ()
-    given_on: dict[str, tuple[float, ...]] = {}
 
 
 class Fusion(Value):
@@ -196,6 +201,12 @@ class Fusion(Value):
     def causes(self) -> int:
         return max(1, *(len(cancer.causes) for cancer in self.cancers.values()))
 
+    def modalities(self, key: str) -> frozenset[Modality]:
+        return frozenset(self.parts[part] for part in subset_parts(key))
+
+    def heads_of(self, code: str) -> list[str]:
+        return [name for name, head in self.heads.items() if code in (head.cancers or [code])]
+
     def modality_of(self, *kinds: str) -> Modality | None:
         return next((m for m, branch in self.branches.items() if branch.kind in kinds), None)
 
@@ -204,7 +215,8 @@ class Fusion(Value):
         return {"volume": 2, "slides": 1, "bag": 1, TILES: 64}.get(kind, 4096)
 
     def withheld(self, head: str, inputs: Mapping[str, Input], common: Collection[str]) -> set[str]:
-        """What would give a head its own label. An input that only some cancers take names them."""
+        """What would give a head its own label. `common` has the inputs that no cancer treats in a
+        way of its own."""
         own = _GRADES if "grade" in head else {head}
         hidden = {name for name, spec in inputs.items() if {name, spec.feature} & own}
         if head == DIAGNOSIS:

@@ -17,6 +17,9 @@ from inference.networks import mixing
 from inference.networks.pooling import Pooled
 from inference.networks.swin import SwinEncoder
 
+# As a share of the mean variance of an embedding's units.
+_LEAST_VARIANCE = 0.05
+
 
 class Prognosis(NamedTuple):
     # (batch, cancers)
@@ -91,13 +94,17 @@ class AcrossPatients(nn.BatchNorm1d):
             super().forward(pooled.detach())
             variance, mean = torch.var_mean(pooled, 0)
         shape = (-1, *[1] * (values.ndim - 2))
-        return (values - mean.reshape(shape)) * (variance + self.eps).rsqrt().reshape(shape)
+        return (values - mean.reshape(shape)) / self._spread(variance).reshape(shape)
 
     def settle(self, standardised: Tensor) -> None:
         """Takes its statistics from the patients for whom it gave these embeddings."""
-        scale = (self.get_buffer("running_var") + self.eps).sqrt()
-        raw = standardised * scale + self.get_buffer("running_mean")
+        spread = self._spread(self.get_buffer("running_var"))
+        raw = standardised * spread + self.get_buffer("running_mean")
         self.running_var, self.running_mean = torch.var_mean(raw, 0)
+
+    def _spread(self, variance: Tensor) -> Tensor:
+        """A unit that was idle in training must not swamp the rest when a patient wakes it."""
+        return (variance + _LEAST_VARIANCE * variance.mean() + self.eps).sqrt()
 
 
 class Scans(nn.Module):

@@ -129,7 +129,7 @@ class Fusion(nn.Module):
         centres: Tensor,
         heads: Sequence[str],
     ) -> None:
-        """`owners` is (parts, modalities), and `centres` (members, cancers) has the mean scores.
+        """`owners` is (parts, modalities). `centres` (subsets, cancers) is taken from the scores.
 
         `last` (cancers, causes, intervals) marks the cells up to each cancer's last horizon.
         """
@@ -154,18 +154,18 @@ class Fusion(nn.Module):
             if self.by_deephit:
                 risk = (incidences[-1] * self.last).sum((2, 3)).clamp(1e-6, 1 - 1e-6)
                 log_hazard = torch.log(-torch.log(1 - risk))
-            scores.append(log_hazard - self.centres[number])
+            scores.append(log_hazard)
             classes.append([member.classify(name, fused).softmax(1) for name in self.heads])
-        network = torch.stack(scores).mean(0) * has.any(1, keepdim=True)
         parts = present.shape[1]
         subset = present @ torch.tensor([2.0**part for part in range(parts)])
         chosen = subset[:, None, None] == torch.arange(2**parts)
+        network = torch.stack(scores).mean(0) - chosen[:, 0].float() @ self.centres
+        network = network * has.any(1, keepdim=True)
         linear = torch.zeros_like(network)
         for number, embedding in enumerate(embeddings):
             if embedding.shape[1] > learnt:
                 terms = torch.unflatten(embedding[:, learnt:], 1, (cancers, -1))
-                linear = linear + torch.where(chosen & has[:, number, None, None], terms, 0.0).sum(
-                    2
-                )
+                taken = chosen & has[:, number, None, None]
+                linear = linear + torch.where(taken, terms, 0.0).sum(2)
         means = (torch.stack([*each]).mean(0) for each in (incidences, *zip(*classes, strict=True)))
         return torch.stack([linear, network], 2), *means

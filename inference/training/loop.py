@@ -27,6 +27,7 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from inference.errors import ModelError
 from inference.training.averaging import MovingAverage
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -237,7 +238,7 @@ class _Run:
 
     def record(self, loss: float) -> None:
         if not math.isfinite(loss):
-            raise FloatingPointError(
+            raise ModelError(
                 f"the validation loss is {loss} after epoch {len(self.losses) + 1}; "
                 "look for missing values in the data, or lower the learning rate"
             )

@@ -4,7 +4,7 @@ import copy
 import json
 import shutil
 from dataclasses import replace
-from itertools import permutations
+from itertools import combinations, permutations
 
 import highdicom as hd
 import numpy as np
@@ -115,27 +115,24 @@ def test_an_absent_modalitys_tensor_cannot_affect_the_output(four_way, present, 
     assert all(np.array_equal(clean[name], other[name]) for name in clean)
 
 
-def test_the_shares_are_the_mean_over_all_orders_of_arrival(ward, four_way, monkeypatch):
-    calls, call = [], ward.site.runtime.call
-    monkeypatch.setattr(ward.site.runtime, "call", lambda *a: calls.append(a) or call(*a))
-    signals = dict(zip(MODALITIES, (1.0, -1.0, 2.0, 0.5), strict=True))
-    (finding,) = scored(ward, Patient("P1", signals)).findings
-    fed = next(inputs for _, network, inputs in calls if network == "four-way")
-    scale = [*four_way.model.manifest.fusion.cancers["kidney"].scales.values()][-1]
+def test_the_shares_are_the_mean_gain_in_served_risk_over_all_orders_of_arrival(ward, four_way):
+    signals = {IMAGING: 1.0, GENOMICS: 2.0, CLINICAL: -1.0}
+    worth = {frozenset(): four_way.model.manifest.fusion.cancers["kidney"].average}
+    for number, parts in enumerate(s for size in (1, 2, 3) for s in combinations(signals, size)):
+        # A study with no outline opens the case, and is no evidence.
+        patient = Patient(f"P{number}", {part: signals[part] for part in parts})
+        instances = patient.instances() or Patient(patient.who, signals).phantom().slices
+        result = scored(ward, patient, instances)
+        assert result.basis.modalities == parts
+        worth[frozenset(parts)] = risk(result)
 
-    def value(chosen):
-        present = np.array([[place in chosen for place in range(4)]])
-        return scale.last_risk(
-            call(four_way.model, "four-way", fed | {"present": present})["scores"][:, 0]
-        )[0]
-
-    expected = np.zeros(4)
-    for order in permutations(range(4)):
-        for count, place in enumerate(order):
-            expected[place] += (value(order[: count + 1]) - value(order[:count])) / 24
-    assert [c.change for c in finding.explanation.contributions] == pytest.approx(
-        expected, abs=2e-5
-    )
+    expected = dict.fromkeys(signals, 0.0)
+    for order in permutations(signals):
+        for count, part in enumerate(order):
+            before = frozenset(order[:count])
+            expected[part] += (worth[before | {part}] - worth[before]) / 6
+    shares = [c.change for c in result.findings[0].explanation.contributions]
+    assert shares == pytest.approx(list(expected.values()), abs=2e-5)
 
 
 def test_a_late_lab_value_runs_no_encoder_but_the_tables(ward, monkeypatch):
@@ -256,8 +253,13 @@ def test_a_slide_that_turns_out_to_be_anothers_withdraws_the_result(ward):
     moved = copy.deepcopy(instances[-1])
     moved.PatientID = "P9"
     ward.receive([moved]).settle()
-    *_, withdrawal, result = ward.reports()
-    assert any("or its heat maps" in line for line in said(withdrawal))
+    _, *withdrawals, result = ward.reports()
+    # Whoever opens the slide's study finds the attention map there, and must find this beside it.
+    assert [(w.StudyInstanceUID, w.PatientID) for w in withdrawals] == [
+        (source.StudyInstanceUID, "P1") for source in (instances[0], instances[-1])
+    ]
+    assert len({w.SOPInstanceUID for w in withdrawals}) == 2
+    assert all(any("or its heat maps" in line for line in said(w)) for w in withdrawals)
     assert any(line.startswith("Missing: pathology") for line in said(result))
 
 

@@ -3,8 +3,10 @@
 import copy
 import csv
 import json
+from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import yaml
@@ -13,11 +15,12 @@ from safetensors.torch import save_file
 from gateway.cli.training import load_cohort
 from inference import recipe as recipes
 from inference.errors import ModelError
-from inference.fusion import predicting
+from inference.fusion import arrays, predicting
 from inference.fusion.spec import tempered
-from inference.training.fused import fitting, members, pipeline
+from inference.training.fused import fitting, members, pipeline, scaling
 from inference.training.fused.members import Supplies
-from inference.training.fused.reporting import Grades
+from inference.training.fused.reporting import Findings, Grades
+from inference.training.fused.validating import Answers
 
 GENES = [f"G{number}" for number in range(12)]
 PATHWAYS = {"planted": frozenset(GENES[:4]), "idle": frozenset(GENES[4:])}
@@ -176,8 +179,9 @@ def test_a_head_is_never_given_its_own_label(fitted, head):
 
 def test_a_rare_class_is_found_and_keeps_its_frequency(fitted):
     fit, unseen, encoded = fitted
-    tempering = fit.model.fusion.heads["subtype"].given_on["pathology with rna with clinical"]
-    has, shares = unseen.has(("rna",)), tempered(predicting.classes(encoded, "subtype"), tempering)
+    scale = fit.model.fusion.cancers["kidney"].scales["pathology with rna with clinical"]
+    has = unseen.has(("rna",)) & unseen.of_cancer("kidney")
+    shares = tempered(predicting.classes(encoded, "subtype"), scale.heads["subtype"])
     assert Grades.of(shares[has], unseen.labels("subtype")[has]).auroc > 0.85
     assert shares[has, 0].mean() == pytest.approx(
         (unseen.labels("subtype")[has] == 0).mean(), abs=0.06
@@ -195,6 +199,89 @@ def test_the_model_does_not_learn_from_who_has_rna(fitted, code):
         return scale.last_risk(encoded.fuse(encoded.fed(parts))["scores"][own & has]).mean()
 
     assert mean_risk("rna", "clinical") == pytest.approx(mean_risk("clinical"), abs=0.04)
+    given, withheld = (
+        encoded.fuse(encoded.fed(parts))["scores"][own & has].mean(axis=0)
+        for parts in (("rna", "clinical"), ("clinical",))
+    )
+    assert given == pytest.approx(withheld, abs=0.1)
+
+
+def test_centring_removes_a_subsets_level_and_keeps_who_has_it():
+    # Those with the second part are sicker by 1, as the first part shows. Each subset adds a level.
+    present, sick = np.array([[1, 0], [1, 0], [1, 1], [1, 1]], bool), np.array([0.0, 0, 1, 1])
+    scores = np.column_stack([0 * sick, sick + 5, [0, 0, 6, 8], [0, 0, -2.5, -1.5]])
+    centred = scores - scaling.centres(scores, present)
+    assert centred[:, 1] == pytest.approx([-0.5, -0.5, 0.5, 0.5])
+    assert centred[2:, 2:] == pytest.approx(np.array([[-1, 0], [1, 1]]))
+
+
+def test_a_code_that_only_one_cancer_has_is_kept_from_the_diagnosis():
+    assumed = {"kind": "impute", "variable": "stage", "value": 0, "assuming": "So"}
+    recipe = recipe_with(fusion={"cancers": {"kidney": {"steps": [assumed]}}})
+    assert arrays.withheld_from(recipe, "diagnosis") == {"cancer", "marker", "stage"}
+
+
+QUICK = {"epochs": 4, "pretraining_epochs": 0, "batch_size": 128}
+
+
+def trained(table, **changes):
+    recipe = recipe_with(**changes | {"network": QUICK | changes.get("network", {})})
+    return pipeline.train(recipe, load_cohort(table, recipe), (), Supplies(PATHWAYS), 1).manifest
+
+
+def test_an_output_whose_loss_has_no_weight_is_not_served(table):
+    manifest = trained(table, network={"weights": {"heads": 0, "deephit": 0}})
+    scales = [s for cancer in manifest.fusion.cancers.values() for s in cancer.scales.values()]
+    assert {(scale.split, *scale.heads) for scale in scales} == {((),)}
+
+
+@pytest.mark.parametrize(("modality", "part"), [("genomics", "rna"), ("clinical", "clinical")])
+def test_one_branch_alone_makes_a_model_that_asks_for_no_other(table, modality, part):
+    manifest = trained(table, network={"only": [modality]})
+    assert manifest.fusion.cancers["kidney"].scored_on == (part,)
+    assert {spec.modality for n, spec in manifest.inputs.items() if n != "cancer"} == {modality}
+
+
+def test_the_headline_counts_only_those_whom_the_model_will_score(table):
+    figures = trained(table, combinations=[["genomics", "clinical"]]).performance.figures
+    rows = [r for r in csv.DictReader(table.read_text().splitlines()) if r["cancer"] == "kidney"]
+    rows = [row for row in rows if row["rna_scale"]]
+    counts = f"{len(rows)} patients, {sum(int(row['event']) for row in rows)} events"
+    assert (
+        figures[f"kidney: Harrell's C, all ({counts})"]
+        == figures["kidney: Harrell's C, rna with clinical"]
+    )
+    assert "kidney: Harrell's C, clinical (not served)" in figures
+
+
+def test_a_head_gets_no_credit_for_telling_the_cancers_apart(cohort):
+    _, sample, _ = pipeline._admitted(recipe_with(), cohort)
+    high = np.where(sample.of_cancer("kidney"), 0.9, 0.1)
+    labels = np.where(np.random.default_rng(0).random(len(sample)) < high, "high", "low")
+    relabelled = [
+        member.model_copy(update={"labels": {"grade": str(label)}})
+        for member, label in zip(sample.cohort.members, labels, strict=True)
+    ]
+    sample = replace(sample, cohort=replace(sample.cohort, members=relabelled))
+    answers = Answers(np.arange(len(sample)), classes={("grade", "x"): np.c_[1 - high, high]})
+    assert Grades.of(answers.classes["grade", "x"], sample.labels("grade")).auroc > 0.85
+    assert Findings(sample, [answers], "kidney").head("grade", "x").auroc == 0.5
+
+
+def test_a_cancer_with_no_late_patient_leaves_the_others_their_report(table, tmp_path):
+    frame = pd.read_csv(table)
+    frame["year"] = np.where(frame.cancer == "kidney", 2000 + frame.index % 20, 2000)
+    frame.to_csv(dated := table.with_name("dated.csv"), index=False)
+    recipe = recipe_with(network=QUICK)
+    cohort = load_cohort(dated, recipe)
+    assert [*pipeline.evaluate_recipe(recipe, cohort, "time", (), Supplies(PATHWAYS))] == ["kidney"]
+
+
+def test_a_misspelt_cause_column_is_refused(table):
+    misspelt = table.with_name("misspelt.csv")
+    misspelt.write_text(table.read_text().replace("label_cause", "label_casue"))
+    with pytest.raises(ModelError, match="kidney: no event has a label_cause"):
+        trained(misspelt)
 
 
 def test_deephit_tells_the_causes_apart_and_invents_none(fitted):
@@ -282,6 +369,14 @@ def test_a_sites_own_encoder_is_where_training_starts(fitted, tmp_path):
         (
             {"fusion": {"heads": {"grade": {"classes": ["low", "middling"]}}}},
             "'high' is not low or middling",
+        ),
+        (
+            {"fusion": {"heads": {"grade": {"classes": ["low", "middling", "high"]}}}},
+            "0 patients are middling, and a class needs 5",
+        ),
+        (
+            {"network": {"only": ["genomics"]}, "combinations": [["clinical"]]},
+            "each needs a branch that the network does not have",
         ),
         ({"network": {"only": ["imaging"]}}, "there is no imaging branch"),
         ({"method": {"min_events": 999}}, "kidney: the cohort has"),

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from inference.errors import ModelError
 from inference.training import loop
 from inference.training.balancing import Balance
 
@@ -252,7 +253,7 @@ def test_a_damaged_checkpoint_is_named(tmp_path, damage):
 def test_no_examples_and_a_loss_that_is_not_a_number_are_refused():
     with pytest.raises(ValueError, match="at least one example"):
         run(validation=[])
-    with pytest.raises(FloatingPointError, match="nan after epoch 1"):
+    with pytest.raises(ModelError, match="nan after epoch 1"):
         run(loss=Loss(weight=float("nan")))
 
 

@@ -27,6 +27,8 @@ class Batches:
     def __init__(self, prepared: Prepared) -> None:
         self.prepared, self.sample, self.fusion = prepared, prepared.sample, prepared.fusion
         self.size, self.images = prepared.model.network.bag_size, prepared.sample.images
+        # With none, bags are drawn from NumPy's global generator, which the loop seeds and saves.
+        self.random: np.random.Generator | None = None
         self._masks: dict[int, Array] = {}
 
     @cached_property
@@ -102,7 +104,7 @@ class Batches:
         else:
             rows = self._bags[modality][index]
             cells = np.zeros((len(rows), 2), int)
-        taken = np.sort(np.random.permutation(len(rows))[: self.size])
+        taken = np.sort((self.random or np.random).permutation(len(rows))[: self.size])
         return torch.from_numpy(rows[taken]), torch.from_numpy(cells[taken]).float()
 
     @cached_property

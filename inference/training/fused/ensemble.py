@@ -27,7 +27,7 @@ _MOST_BYTES = 2 << 30
 
 @dataclass(frozen=True)
 class Ensemble:
-    """`centres` (members, cancers) has the members' mean scores."""
+    """`centres` (subsets, cancers) is taken from the members' mean score."""
 
     prepared: Prepared
     members: Sequence[UroFusion]
@@ -88,9 +88,9 @@ class Ensemble:
             width = options.vit.width * (1 if options.freeze_tiles else len(self.members))
             return {"bag": torch.zeros(1, 3, width)}, ["encoding", "attention"]
         width = prepared.standard[modality].shape[1]
-        return {"bag": torch.zeros(1, 3, width)} if branch.kind == "bag" else {
-            "values": torch.zeros(1, width)
-        }, ["encoding"]
+        if branch.kind == "bag":
+            return {"bag": torch.zeros(1, 3, width)}, ["encoding"]
+        return {"values": torch.zeros(1, width)}, ["encoding"]
 
     @cached_property
     def modules(self) -> dict[str, nn.Module]:
@@ -120,13 +120,13 @@ class Ensemble:
             [[month <= cancer.outcome.months[-1] for month in fusion.months]] * fusion.causes
             for cancer in fusion.cancers.values()
         ]
-        centres = np.zeros((len(self.members), len(last))) if self.centres is None else self.centres
+        level = np.zeros((2 ** len(fusion.parts), len(last)))
         return served.Fusion(
             [member.without_encoders() for member in self.members],
             torch.tensor(owners),
             options.width,
             torch.tensor(last),
             options.survival == "deephit",
-            torch.tensor(centres),
+            torch.tensor(level if self.centres is None else self.centres),
             list(fusion.heads),
         )

@@ -70,9 +70,10 @@ def train(prepared: Prepared, fold: Fold, supplies: Supplies, seed: int) -> Memb
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         network = build(prepared, fitted)
-    for role in supplies.encoders:
-        pretrained.load(_backbone(network, role), supplies.encoders[role])
-    if options.freeze_tiles and TILES not in supplies.encoders:
+    for role, backbone in _backbones(network).items():
+        if role in supplies.encoders:
+            pretrained.load(backbone, supplies.encoders[role])
+    if network.tiles and options.freeze_tiles and TILES not in supplies.encoders:
         raise ModelError("network.freeze_tiles needs a pretrained encoder: --encoder tiles=FILE")
     if options.pretraining_epochs:
         first = replace(settings, epochs=options.pretraining_epochs, ema=0)
@@ -94,7 +95,8 @@ def train(prepared: Prepared, fold: Fold, supplies: Supplies, seed: int) -> Memb
         work=work,
         before_epoch=advance,
     )
-    some = fitted[:_SETTLING]
+    batches.random = np.random.default_rng(seed)
+    some = batches.random.permutation(fitted)[:_SETTLING]
     parts = np.array_split(some, -(-len(some) // options.batch_size))
     trained.network.settle(batches(part.tolist()) for part in parts)
     return Member(trained.network.network, held, min(trained.validation_losses))
@@ -149,12 +151,9 @@ def build(prepared: Prepared, fitted: Array) -> UroFusion:
     )
 
 
-def _backbone(network: UroFusion, role: str) -> nn.Module:
+def _backbones(network: UroFusion) -> dict[str, nn.Module]:
     found = {**dict(network.encoders.items()), **({TILES: network.tiles} if network.tiles else {})}
-    if role not in found:
-        raise ModelError(f"--encoder: {role!r} is not {' or '.join(found)}")
-    encoder = found[role]
-    return encoder.inner if isinstance(encoder, Scans | Specimens) else encoder
+    return {role: e.inner if isinstance(e, Scans | Specimens) else e for role, e in found.items()}
 
 
 def _knots(prepared: Prepared, modality: Modality) -> Tensor:
@@ -231,7 +230,7 @@ def _pretrain(
     fitted, held = (part[has[part]].tolist() for part in fold)
     if branch.kind == "bag" or role in supplies.encoders or not (fitted and held):
         return
-    encoder = _backbone(network, role)
+    encoder = _backbones(network)[role]
 
     def objective() -> nn.Module:
         if isinstance(encoder, SwinEncoder) and branch.kind == "volume":

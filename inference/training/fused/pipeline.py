@@ -12,17 +12,17 @@ from inference.cohort import Cohort
 from inference.errors import ModelError
 from inference.evaluation.trial import Table, Trial
 from inference.fusion import predicting
-from inference.fusion.spec import Fusion, subset_parts
+from inference.fusion.spec import Fusion
 from inference.manifest import Declaration, Manifest, Performance, Training
 from inference.packaging import complete, write_model
 from inference.recipe import Recipe
 from inference.repository import Model
 from inference.runtimes import Embedded, Runtime
 from inference.training import figures, loop
-from inference.training.fused import fitting, preparing, reporting, validating
+from inference.training.fused import fitting, preparing, validating
 from inference.training.fused.fitting import Fit
 from inference.training.fused.members import Supplies
-from inference.training.fused.reporting import LEAST_AUROC, Findings
+from inference.training.fused.reporting import LEAST_AUROC, Findings, Grades
 from inference.training.fused.sample import Sample
 from inference.training.fused.validating import Answers
 from inference.training.validating import Fold, split
@@ -51,24 +51,12 @@ def train(
         answers = validating.nested(
             recipe, sample, folds, baselines, supplies, lambda: bar.advance(task)
         )
-    findings = {code: Findings(sample, answers, code) for code in sample.fusion.cancers}
-    graded = reporting.heads(sample, answers)
-    fusion = _proven(fit, findings, graded)
-    measured = {name: value for each in findings.values() for name, value in each.card().items()}
-    for (head, key), grades in graded.items():
-        if key in fusion.heads[head].given_on:
-            label = f"{fusion.heads[head].label}, {key}"
-            measured |= {
-                f"{label}: AUROC": round(grades.auroc, 3),
-                f"{label}: F1": round(grades.f1, 3),
-            }
+    findings = _as_served(recipe, sample, answers)
+    fusion = _proven(fit, findings)
+    measured = {name: value for each in findings for name, value in each.card().items()}
     if fit.dice is not None:
         measured["Dice of the outline, on the inner folds"] = round(fit.dice, 3)
-    served = {
-        frozenset(fusion.parts[part] for part in subset_parts(key))
-        for cancer in fusion.cancers.values()
-        for key in cancer.scales
-    }
+    served = {fusion.modalities(key) for each in fusion.cancers.values() for key in each.scored_on}
     content = fit.model.model_dump(include=set(Declaration.model_fields)) | {
         "fusion": fusion,
         "combinations": [c for c in recipe.combinations if frozenset(c) in served],
@@ -76,8 +64,7 @@ def train(
         "performance": Performance(
             method=(
                 f"{design}: every choice and the calibration are redone in each. "
-                "Concordance is the "
-                "mean over folds, weighted by their events."
+                "Concordance is the mean over folds, weighted by their events."
             ),
             figures=measured,
         ),
@@ -90,9 +77,7 @@ def train(
         ("Reading of the paper", "Validation loss"),
         list(fit.losses.items()),
     )
-    return Trained(
-        manifest, weights, _trials(recipe, sample, answers, design, left_out, [candidates])
-    )
+    return Trained(manifest, weights, _trials(recipe, findings, design, left_out, [candidates]))
 
 
 def evaluate_recipe(
@@ -105,7 +90,7 @@ def evaluate_recipe(
         answers = validating.nested(
             recipe, sample, folds, baselines, supplies, lambda: bar.advance(task)
         )
-    return _trials(recipe, sample, answers, design, left_out, [])
+    return _trials(recipe, _as_served(recipe, sample, answers), design, left_out)
 
 
 def evaluate_model(
@@ -119,30 +104,19 @@ def evaluate_model(
         "patients"
     )
     answers = [validating.frozen(model, sample, encoded, scores)]
-    if not (trials := _trials(manifest, sample, answers, design, left_out, [])):
-        raise ModelError("none of the patients who can be scored has had the event")
-    return trials
+    cancers = sample.fusion.cancers.items()
+    findings = [Findings(sample, answers, code, cancer.scored_on) for code, cancer in cancers]
+    return _trials(manifest, findings, design, left_out)
 
 
 def _admitted(recipe: Recipe, cohort: Cohort) -> tuple[Recipe, Sample, Counter[str]]:
     recipe = validating.restricted(recipe)
+    assert recipe.fusion
+    if not any(set(allowed) <= set(recipe.fusion.branches) for allowed in recipe.combinations):
+        raise ModelError("combinations: each needs a branch that the network does not have")
     # Training sees every subset, whichever of them the model will be allowed to score.
     sample, left_out = Sample.of(recipe.with_any_combination(), cohort)
-    for code in sample.fusion.cancers:
-        try:
-            sample.outcomes(code).check(recipe.method.min_events)
-        except ModelError as error:
-            raise ModelError(f"{code}: {error}") from None
-    for part, count in zip(sample.fusion.parts, sample.present.sum(axis=0), strict=True):
-        if count < figures.LEAST_PATIENTS:
-            raise ModelError(
-                f"{count} patients have {part}, and {figures.LEAST_PATIENTS} are needed "
-                "to train on "
-                "it; take it out of fusion.branches"
-            )
-    for head in sample.fusion.heads:
-        if (sample.labels(head) >= 0).sum() < figures.LEAST_PATIENTS:
-            raise ModelError(f"too few patients have a label_{head}; take it out of fusion.heads")
+    sample.check(recipe.method.min_events)
     recipe = preparing.without_idle_variables(recipe, sample)
     assert recipe.fusion
     sample = sample.under(recipe.fusion)
@@ -154,47 +128,45 @@ def _split(recipe: Recipe, sample: Sample, how: str) -> tuple[list[Fold], str]:
     return split(sample.cohort, sample.cancers * 2 + sample.event, how, recipe.method)
 
 
-def _proven(
-    fit: Fit, findings: dict[str, Findings], graded: dict[tuple[str, str], reporting.Grades]
-) -> Fusion:
+def _as_served(recipe: Recipe, sample: Sample, answers: Sequence[Answers]) -> list[Findings]:
+    """The headline is of the subsets that the recipe allows, and that held up."""
+    allowed, served, shown = set(map(frozenset, recipe.combinations)), {}, {}
+    for code in sample.fusion.cancers:
+        found = Findings(sample, answers, code)
+        keys = [key for key in found.keys if sample.fusion.modalities(key) in allowed]
+        ranked = found.validated()
+        served[code] = [key for key in keys if key in ranked]
+        # A model that would serve nothing still gets its figures.
+        shown[code] = served[code] or keys
+    answers = [each.as_served(sample, shown) for each in answers]
+    return [Findings(sample, answers, code, keys) for code, keys in served.items()]
+
+
+def _proven(fit: Fit, findings: Sequence[Findings]) -> Fusion:
     """Without the subsets, causes and classes that did not hold up on held-out patients."""
-    fusion, allowed = fit.model.fusion, set(map(frozenset, fit.model.combinations))
+    fusion, cancers = fit.model.fusion, {}
     assert fusion
-    cancers = {}
-    for code, cancer in fusion.cancers.items():
-        ranked = findings[code].validated()
-        scales = {
-            key: scale
-            for key, scale in cancer.scales.items()
-            if key in ranked and frozenset(fusion.parts[p] for p in subset_parts(key)) in allowed
-        }
-        if not scales:
+
+    def holds(grades: Grades | None) -> bool:
+        return grades is not None and grades.auroc >= LEAST_AUROC
+
+    for found in findings:
+        cancer = fusion.cancers[found.code]
+        if not (keys := tuple(key for key in found.served if key in cancer.scales)):
             raise ModelError(
-                f"{code}: no combination reached a concordance of {figures.LEAST_CONCORDANCE} on "
-                "held-out patients; `oncogate evaluate` shows the figures"
+                f"{found.code}: no combination reached a concordance of "
+                f"{figures.LEAST_CONCORDANCE} on held-out patients; `oncogate evaluate` shows the "
+                "figures"
             )
-        told = [
-            k
-            for k in scales
-            if (grades := findings[code].causes(k)) and grades.auroc >= LEAST_AUROC
-        ]
-        cancers[code] = cancer.model_copy(update={"scales": scales, "causes_on": tuple(told)})
-    served = {key for cancer in cancers.values() for key in cancer.scales}
-    heads = {
-        name: head.model_copy(
-            update={
-                "given_on": {
-                    key: tempering
-                    for key, tempering in head.given_on.items()
-                    if key in served
-                    and (grades := graded.get((name, key)))
-                    and grades.auroc >= LEAST_AUROC
-                }
-            }
-        )
-        for name, head in fusion.heads.items()
-    }
-    return fusion.model_copy(update={"cancers": cancers, "heads": heads})
+        scales = {}
+        for key, scale in cancer.scales.items():
+            heads = {n: t for n, t in scale.heads.items() if holds(found.head(n, key))}
+            proven = {"split": scale.split * holds(found.causes(key)), "heads": heads}
+            scales[key] = scale.model_copy(
+                update=proven if key in keys else {"split": (), "heads": {}}
+            )
+        cancers[found.code] = cancer.model_copy(update={"scales": scales, "scored_on": keys})
+    return fusion.model_copy(update={"cancers": cancers})
 
 
 def _training(fit: Fit, sample: Sample) -> Training:
@@ -232,29 +204,17 @@ def _check_export(fit: Fit, manifest: Manifest, weights: dict[str, bytes], sampl
 
 def _trials(
     model: Declaration,
-    sample: Sample,
-    answers: Sequence[Answers],
+    findings: Sequence[Findings],
     design: str,
     left_out: Counter[str],
-    tables: list[Table],
+    tables: Sequence[Table] = (),
 ) -> Trials:
-    graded = reporting.heads(sample, answers)
-    trials = {}
-    for code in (code for code in sample.fusion.cancers if sample.outcomes(code).comparable):
-        heads = Table(
-            "Classification heads",
-            "Means over the classes. Each head is scored without the inputs that give its label.",
-            ("Head", "Parts", "Patients", "AUROC", "F1"),
-            [
-                (head.label, key, grades.patients, grades.auroc, grades.f1)
-                for (name, key), grades in graded.items()
-                if code in ((head := sample.fusion.heads[name]).cancers or [code])
-            ],
-        )
-        refused = Table(
-            "Left out", "Of any cancer.", ("Reason", "Patients"), left_out.most_common()
-        )
-        trials[code] = Findings(sample, answers, code).trial(
-            model, design, [heads, *tables, refused]
-        )
+    refused = Table("Left out", "Of any cancer.", ("Reason", "Patients"), left_out.most_common())
+    trials = {
+        found.code: found.trial(model, design, [*tables, refused])
+        for found in findings
+        if found.by_fold(validating.MODEL) is not None
+    }
+    if not trials:
+        raise ModelError("none of the patients who can be scored has had the event")
     return trials

@@ -1,10 +1,10 @@
-"""What held-out answers show: a trial for each cancer, the card's figures, and what may be
-served."""
+"""What held-out answers show: a trial for each cancer, and what the card says and may offer."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 from sklearn.metrics import f1_score, roc_auc_score
@@ -12,7 +12,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 from inference.evaluation import calibration
 from inference.evaluation import outcomes as evaluated
 from inference.evaluation.trial import Predictions, Table, Trial
-from inference.fusion.spec import subset_key, subset_parts
+from inference.fusion.spec import DIAGNOSIS, subset_key, subset_parts
 from inference.geometry import Array
 from inference.manifest import Declaration
 from inference.training import figures
@@ -61,11 +61,12 @@ class Grades:
 
 @dataclass(frozen=True)
 class Findings:
-    """For one cancer."""
+    """For one cancer. `served` has the subsets that a patient may be scored on."""
 
     sample: Sample
     answers: Sequence[Answers]
     code: str
+    served: Collection[str] = ()
 
     @cached_property
     def own(self) -> Array:
@@ -121,12 +122,17 @@ class Findings:
         }
 
     def causes(self, key: str) -> Grades | None:
-        """How well DeepHit told the causes apart, among those with the event by the last
-        horizon."""
+        """How well they were told apart, among those with the event by the last horizon."""
         shares = pooled(((a.patients, a.causes.get(key)) for a in self.answers), len(self.sample))
         return Grades.of(
             shares[self.own], np.where(self.outcomes.happened, self.sample.causes[self.own] - 1, -1)
         )
+
+    def head(self, name: str, key: str) -> Grades | None:
+        """Within this cancer, or telling the cancers apart would pass for telling the classes."""
+        parts = ((each.patients, each.classes.get((name, key))) for each in self.answers)
+        labels = np.where(self.own | (name == DIAGNOSIS), self.sample.labels(name), -1)
+        return Grades.of(pooled(parts, len(self.sample)), labels)
 
     def calibration_errors(self) -> Iterator[tuple[int, float, float]]:
         """At each horizon: the ECE, and about what chance alone would give a perfect model.
@@ -148,15 +154,21 @@ class Findings:
 
     def card(self) -> dict[str, float]:
         found: dict[str, float | None] = {}
-        for among, whom in ((self.own, "all"), (self.complete, "those with every part")):
+        scored = self.own.copy()
+        scored[self.own] = ~np.isnan(self.risks(MODEL)[:, -1])
+        for among, whom in ((scored, "all"), (self.complete, "those with every part")):
             counts = f"{whom} ({among.sum()} patients, {self.sample.event[among].sum()} events)"
             found[f"Harrell's C, {counts}"] = self.by_fold(MODEL, ALL, among)
-            found[f"Harrell's C of ridge Cox, {whom}"] = self.by_fold(RIDGE, ALL, among)
+            for rival in (RIDGE, LINEAR, NETWORK):
+                found[f"Harrell's C of {rival}, {whom}"] = self.by_fold(rival, ALL, among)
         for months, error, chance in self.calibration_errors():
             found[f"ECE at {months} months"] = error
             found[f"ECE at {months} months, expected by chance"] = chance
         for key in self.keys:
-            found[f"Harrell's C, {key}"] = self.by_fold(MODEL, key)
+            found[f"Harrell's C, {self._named(key)}"] = self.by_fold(MODEL, key)
+        for label, key, grades in self._graded():
+            if key in self.served and grades.auroc >= LEAST_AUROC:
+                found |= {f"{label}, {key}: AUROC": grades.auroc, f"{label}, {key}: F1": grades.f1}
         return {
             f"{self.code}: {name}": round(float(v), 3)
             for name, v in found.items()
@@ -168,7 +180,7 @@ class Findings:
         centres = np.array([member.centre for member in members])
         groups = np.full(len(self.sample), "", "U8")
         for each in reversed(self.answers):
-            groups[each.patients] = each.groups
+            groups[each.patients] = each.groups[ALL]
 
         def predictions(name: str, rival: str, key: str = ALL) -> Predictions:
             risks = self.risks(rival, key)
@@ -177,7 +189,13 @@ class Findings:
             return Predictions(name, risks * (np.nan if ranks_only else 1), risks[:, -1], given)
 
         compared = [r for r in self.rivals if r == RIDGE or "," in r]
-        own = (self._concordances(), self._subsets(), self._presence(), self._causes())
+        own = (
+            self._concordances(),
+            self._subsets(),
+            self._presence(),
+            self._causes(),
+            self._heads(),
+        )
         return Trial(
             title=f"{model.title}: {self.code}",
             outcome=self.sample.fusion.cancers[self.code].outcome.label,
@@ -188,11 +206,19 @@ class Findings:
             days=self.outcomes.days,
             model=predictions(model.name, MODEL),
             comparators=[predictions(rival, rival) for rival in compared],
-            subsets=[predictions(key, MODEL, key) for key in self.keys],
+            subsets=[predictions(self._named(key), MODEL, key) for key in self.keys],
             subgroups=subgroups_of(members),
             centres=centres if len(set(centres)) > 1 else None,
             tables=[table for table in (*own, *tables) if table.rows],
         )
+
+    def _named(self, key: str) -> str:
+        return key + " (not served)" * (key not in self.served)
+
+    def _graded(self) -> Iterator[tuple[str, str, Grades]]:
+        for name, key in product(self.sample.fusion.heads_of(self.code), self.keys):
+            if grades := self.head(name, key):
+                yield self.sample.fusion.heads[name].label, key, grades
 
     def _answered(self, rival: str, key: str) -> bool:
         return not np.isnan(self.risks(rival, key)).all()
@@ -204,9 +230,9 @@ class Findings:
 
         return Table(
             "Concordance, on the same folds",
-            "Means over the folds. Each row is on the patients that it scored. An "
-            "ablation is of the "
-            "network alone. The last column is the mean over all incomplete subsets of the parts.",
+            "Means over the folds, on the patients whom both this model and that row scored. An "
+            "ablation is of the network alone. The last column is the mean over all incomplete "
+            "subsets of the parts.",
             ("Model", "Patients", "All", "With every part", "With parts withheld"),
             [
                 (
@@ -224,12 +250,11 @@ class Findings:
         whole, rows = self.by_fold(MODEL, ALL, self.complete), list[Sequence[_Cell]]()
         for key in self.keys:
             if whole and whole > 0.5 and (own := self.by_fold(MODEL, key, self.complete)):
-                rows.append((key, own, own / whole, (own - 0.5) / (whole - 0.5)))
+                rows.append((self._named(key), own, own / whole, (own - 0.5) / (whole - 0.5)))
         return Table(
             "Performance kept",
             f"On the {self.complete.sum()} patients who have every part. The paper's "
-            "share is of the "
-            "C-index itself, of which a coin keeps over half.",
+            "share is of the C-index itself, of which a coin keeps over half.",
             ("Parts", "Concordance", "Share kept", "Share of the gain over chance"),
             rows,
         )
@@ -238,8 +263,8 @@ class Findings:
         return Table(
             "Does having a part change the risk?",
             "At the last horizon. The last two columns are the same patients. A model "
-            "that had learnt "
-            "from presence would move them towards the observed risk of those without the part.",
+            "that had learnt from presence would move them towards the observed risk of those "
+            "without the part.",
             (
                 "Part",
                 "With",
@@ -288,12 +313,10 @@ class Findings:
             [(key, grades.patients, grades.auroc) for key, grades in graded if grades],
         )
 
-
-def heads(sample: Sample, answers: Sequence[Answers]) -> dict[tuple[str, str], Grades]:
-    """By head and subset."""
-    found = {}
-    for name, key in dict.fromkeys(asked for each in answers for asked in each.classes):
-        shares = pooled(((a.patients, a.classes.get((name, key))) for a in answers), len(sample))
-        if grades := Grades.of(shares, sample.labels(name)):
-            found[name, key] = grades
-    return found
+    def _heads(self) -> Table:
+        return Table(
+            "Classification heads",
+            "Means over the classes. Each head is scored without the inputs that give its label.",
+            ("Head", "Parts", "Patients", "AUROC", "F1"),
+            [(label, key, g.patients, g.auroc, g.f1) for label, key, g in self._graded()],
+        )

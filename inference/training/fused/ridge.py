@@ -14,6 +14,7 @@ from sklearn.utils.extmath import randomized_svd
 
 from inference.geometry import Array
 from inference.networks.urofusion_served import LinearPath
+from inference.terms import MUTATIONS
 from inference.training import cox
 from inference.training.fused.preparing import Prepared
 from inference.training.fused.sample import LEAST_WITH_PART
@@ -47,7 +48,8 @@ class Ridge:
 
     @classmethod
     def fit(cls, prepared: Prepared, folds: Sequence[Fold], plain: bool = False) -> Self:
-        """`plain` is the usual baseline: ten components of each wide part, and one penalty."""
+        """`plain` is the usual baseline: the table, ten components of each wide part, and one
+        penalty. It leaves out mutations, whose components are noise and would only weaken it."""
         sample, codes = prepared.sample, list(prepared.fusion.cancers)
         subsets = 2 ** len(prepared.fusion.parts)
         means = {m: np.zeros((len(codes), rows.shape[1])) for m, rows in prepared.standard.items()}
@@ -133,6 +135,8 @@ def _blocks(prepared: Prepared, own: Array, plain: bool) -> list[Block]:
     for number, (part, modality) in enumerate(prepared.fusion.parts.items()):
         has = prepared.sample.present[own, number]
         if modality not in prepared.standard or has.sum() < LEAST_WITH_PART:
+            continue
+        if plain and (spec := prepared.model.inputs.get(part)) and spec.feature == MUTATIONS:
             continue
         known = prepared.known[modality][own] & prepared.columns(part)
         rows = prepared.standard[modality][own].astype(float)

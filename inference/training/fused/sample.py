@@ -15,6 +15,7 @@ from inference.fusion.spec import DIAGNOSIS, Fusion
 from inference.fusion.stored import Stored
 from inference.geometry import Array
 from inference.manifest import Declaration
+from inference.training.figures import LEAST_EVENTS, LEAST_PATIENTS
 from inference.training.outcomes import Outcomes
 
 CAUSE = "cause"
@@ -38,6 +39,33 @@ class Sample:
             raise ModelError(f"none of the patients can be scored: {why}")
         admitted = [plan.fused for plan in plans.values() if plan.fused]
         return cls(model.fusion, cohort.take(plans), admitted), left_out
+
+    def check(self, least_events: int) -> None:
+        """Raises ModelError if any part of the model would have too little to learn from."""
+        for code, cancer in self.fusion.cancers.items():
+            try:
+                self.outcomes(code).check(least_events)
+            except ModelError as error:
+                raise ModelError(f"{code}: {error}") from None
+            if cancer.causes and not (self.causes[self.of_cancer(code)] > 0).any():
+                raise ModelError(f"{code}: no event has a label_{CAUSE}; take out its causes")
+        for part, count in zip(self.fusion.parts, self.present.sum(axis=0), strict=True):
+            if count < LEAST_PATIENTS:
+                raise ModelError(
+                    f"{count} patients have {part}, and {LEAST_PATIENTS} are needed to train on "
+                    "it; take it out of fusion.branches"
+                )
+        for name, head in self.fusion.heads.items():
+            counts = np.bincount(self.labels(name) + 1, minlength=len(head.classes) + 1)[1:]
+            if counts.sum() < LEAST_PATIENTS:
+                raise ModelError(
+                    f"too few patients have a label_{name}; take it out of fusion.heads"
+                )
+            if counts.min() < LEAST_EVENTS:
+                raise ModelError(
+                    f"label_{name}: {counts.min()} patients are {head.classes[counts.argmin()]}, "
+                    f"and a class needs {LEAST_EVENTS}"
+                )
 
     def __len__(self) -> int:
         return len(self.patients)

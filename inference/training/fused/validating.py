@@ -1,7 +1,8 @@
 """Held-out predictions of a fused model, for every subset of its parts, and of its rivals."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
 
 import numpy as np
 import torch
@@ -16,10 +17,10 @@ from inference.manifest import Declaration
 from inference.recipe import Recipe
 from inference.repository import Model
 from inference.runtimes import Embedded
-from inference.steps import Tally
+from inference.steps import Step, TableStep, Tally
 from inference.training import loop
 from inference.training import validating as plain
-from inference.training.fused import fitting
+from inference.training.fused import fitting, scaling
 from inference.training.fused.members import Supplies
 from inference.training.fused.preparing import Prepared, standard_rows
 from inference.training.fused.ridge import Ridge, subset_numbers
@@ -38,14 +39,14 @@ class Answers:
     """Each array has a row for each of `patients`, and is NaN where there is no answer.
 
     `risks` is by rival and subset, with a column for each horizon of the patient's cancer. A rival
-    that gives no probability has its score in each.
+    that gives no probability has its score in each. The others are by subset too.
     """
 
     patients: Array
     risks: dict[tuple[str, str], Array] = field(default_factory=dict)
     classes: dict[tuple[str, str], Array] = field(default_factory=dict)
     causes: dict[str, Array] = field(default_factory=dict)
-    groups: Array | None = None
+    groups: dict[str, Array] = field(default_factory=dict)
 
     def table(self, rival: str, subset: str, sample: Sample) -> Array:
         horizons = max(len(cancer.outcome.months) for cancer in sample.fusion.cancers.values())
@@ -53,38 +54,56 @@ class Answers:
             (rival, subset), np.full((len(self.patients), horizons), np.nan)
         )
 
+    def as_served(self, sample: Sample, scored_on: Mapping[str, Collection[str]]) -> "Answers":
+        """Each patient gets the largest of these subsets that they have. With none, no rival counts
+        them either."""
+        own, count = (MODEL, LINEAR, NETWORK), len(self.patients)
+        risks = {key: table.copy() for key, table in self.risks.items()}
+        groups, scored = np.full(count, "", "U8"), np.zeros(count, bool)
+        for code, keys in scored_on.items():
+            for key in sorted(keys, key=lambda key: -len(subset_parts(key))):
+                if (MODEL, key) in risks:
+                    taken = sample.of_cancer(code)[self.patients] & ~scored
+                    taken &= ~np.isnan(risks[MODEL, key][:, 0])
+                    for rival in own:
+                        risks[rival, ALL][taken] = risks[rival, key][taken]
+                    groups[taken], scored = self.groups[key][taken], scored | taken
+        for rival, key in risks:
+            if key == ALL:
+                risks[rival, key][~scored] = np.nan
+        return replace(self, risks=risks, groups={ALL: groups})
+
 
 def answer(model: Declaration, encoded: Encoded, sample: Sample, into: Answers, rival: str) -> None:
     """With all that they have, a patient is scored on the largest subset that has a scale."""
-    fusion = model.fusion
+    fusion, count = model.fusion, len(sample)
     assert fusion
     keys = dict.fromkeys(key for cancer in fusion.cancers.values() for key in cancer.scales)
-    groups = np.full(len(sample), "", "U8")
     for key in sorted(keys, key=lambda key: len(subset_parts(key))):
         parts = subset_parts(key)
         outputs, has = encoded.fuse(encoded.fed(parts)), sample.has(parts)
         for code, cancer in fusion.cancers.items():
             if key not in cancer.scales or not (own := has & sample.of_cancer(code)).any():
                 continue
-            risks = _risks(cancer.scales[key], outputs["scores"][own], cancer.outcome.months)
+            scale = cancer.scales[key]
+            risks = _risks(scale, outputs["scores"][own], cancer.outcome.months)
             for subset in (key, ALL):
                 into.table(rival, subset, sample)[own, : risks.shape[1]] = risks
             if rival != MODEL:
                 continue
+            groups = into.groups.setdefault(key, np.full(count, "", "U8"))
             groups[own] = [cancer.outcome.group(risk) or "" for risk in risks[:, -1]]
             for name, scores in zip((LINEAR, NETWORK), outputs["scores"][own].T, strict=True):
                 for subset in (key, ALL):
                     into.table(name, subset, sample)[own] = scores[:, None]
-            if len(cancer.causes) > 1:
-                shares = into.causes.setdefault(key, np.full((len(sample), fusion.causes), np.nan))
+            if scale.split:
+                shares = into.causes.setdefault(key, np.full((count, fusion.causes), np.nan))
                 found = predicting.cause_shares(fusion, cancer, outputs["incidence"][own])
-                shares[own, : found.shape[1]] = tempered(found, cancer.scales[key].split)
-        for name, head in fusion.heads.items():
-            if rival == MODEL and key in head.given_on:
-                found = tempered(predicting.classes(encoded, name, parts), head.given_on[key])
-                into.classes[name, key] = np.where(has[:, None], found, np.nan)
-    if rival == MODEL:
-        into.groups = groups
+                shares[own, : found.shape[1]] = tempered(found, scale.split)
+            for name, tempering in scale.heads.items():
+                found = tempered(predicting.classes(encoded, name, parts), tempering)
+                shares = into.classes.setdefault((name, key), np.full_like(found, np.nan))
+                shares[own] = found[own]
 
 
 def nested(
@@ -96,8 +115,11 @@ def nested(
     advance: Callable[[], None],
 ) -> list[Answers]:
     """The recipe, its ablations, ridge Cox and each score, fitted again in each fold."""
-    for (fitted, _), code in ((fold, code) for fold in folds for code in sample.fusion.cancers):
-        sample[fitted].outcomes(code).check(LEAST_EVENTS_IN_A_FOLD)
+    for (number, (fitted, _)), code in product(enumerate(folds, 1), sample.fusion.cancers):
+        try:
+            sample[fitted].outcomes(code).check(LEAST_EVENTS_IN_A_FOLD)
+        except ModelError as error:
+            raise ModelError(f"{code}, without fold {number} of {len(folds)}: {error}") from None
     points = {m.manifest.name: _points(m, sample) for m in baselines}
     # Pixels need all the memory and cores for one run, and a launcher's processes keep in step.
     alone = (
@@ -122,14 +144,8 @@ def _fold(
     answer(fit.model, fit.ensemble.encode(held), held, answers, MODEL)
     _ridge(fit.ensemble.prepared, held, answers)
     for name, values in points.items():
-        _recalibrated(
-            f"{name}, with risks fitted here",
-            values[fold[0]],
-            fitted,
-            values[fold[1]],
-            held,
-            answers,
-        )
+        label = f"{name}, with risks fitted here"
+        _recalibrated(label, values[fold[0]], fitted, values[fold[1]], held, answers)
     for name, variant in _ablations(recipe):
         assert variant.fusion
         learners, tested = (part.under(variant.fusion) for part in (fitted, held))
@@ -147,7 +163,25 @@ def restricted(recipe: Recipe) -> Recipe:
     if lacking := [modality for modality in only if modality not in fusion.branches]:
         raise ModelError(f"network.only: there is no {lacking[0]} branch")
     branches = {modality: b for modality, b in fusion.branches.items() if modality in only}
-    return recipe.model_copy(update={"fusion": fusion.model_copy(update={"branches": branches})})
+    gone = {
+        name
+        for modality, branch in fusion.branches.items()
+        for name in getattr(branch, "inputs", ())
+        if modality not in only
+    }
+    tabular = fusion.modality_of("table") in only
+
+    def kept(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+        return tuple(step for step in steps if tabular or not isinstance(step, TableStep))
+
+    cancers = {
+        code: c.model_copy(
+            update={"steps": kept(c.steps), "inputs": tuple(n for n in c.inputs if n not in gone)}
+        )
+        for code, c in fusion.cancers.items()
+    }
+    fusion = fusion.model_copy(update={"branches": branches, "cancers": cancers})
+    return recipe.model_copy(update={"fusion": fusion, "steps": kept(recipe.steps)})
 
 
 def _ablations(recipe: Recipe) -> Iterator[tuple[str, Recipe]]:
@@ -189,7 +223,7 @@ def _recalibrated(
             np.outer((values - known[own].mean()) / known[own].std(), (0.7, 0))
             for values in (known[own], scores[asked])
         )
-        if scale := fitting.scale(inner, outcomes):
+        if scale := scaling.scale(inner, outcomes):
             risks = _risks(scale, outer, cancer.outcome.months)
             into.table(name, ALL, held)[asked, : risks.shape[1]] = risks
 
@@ -210,7 +244,6 @@ def frozen(model: Model, sample: Sample, encoded: Encoded, scores: Sequence[Mode
     answers = Answers(np.arange(len(sample)))
     answer(model.manifest, encoded, sample, answers, MODEL)
     for score in scores:
-        answers.table(f"{score.manifest.name}{POINTS}", ALL, sample)[:] = _points(score, sample)[
-            :, None
-        ]
-    return answers
+        points = _points(score, sample)
+        answers.table(f"{score.manifest.name}{POINTS}", ALL, sample)[:] = points[:, None]
+    return answers.as_served(sample, {c: v.scored_on for c, v in sample.fusion.cancers.items()})
