@@ -2,7 +2,7 @@ name: capra-s
 title: CAPRA-S score
 description: Preoperative PSA and the specimen's findings, after radical prostatectomy.
 licence: The score is its authors'. This manifest is under Apache-2.0.
-anchor: {kind: episode, organ: prostate}
+anchor: {kind: episode, organ: prostate, treatment: radical}
 population:
 - input: tumour
   statement: a prostate cancer
@@ -154,21 +154,25 @@ steps:
   inputs: [margins]
   codes: {negative: 0.0, positive: 2.0}
   assuming: {}
+  pick: first
 - kind: choose
   variable: vesicles
   inputs: [seminal_vesicle_invasion]
   codes: {absent: 0.0, present: 2.0}
   assuming: {}
+  pick: first
 - kind: choose
   variable: extension
   inputs: [extraprostatic_extension]
   codes: {absent: 0.0, present: 1.0}
   assuming: {}
+  pick: first
 - kind: choose
   variable: nodes
   inputs: [pn]
   codes: {N0: 0.0, N1: 1.0}
   assuming: {}
+  pick: first
 - kind: tally
   network: capra-s
   scores:
