@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from gateway.dicom.listener import listening
 from gateway.errors import UsageError
 from gateway.logs import failure, log
-from gateway.routing import arrivals, slide_folders, workflow
+from gateway.routing import arrivals, intake, slide_folders, workflow
 from gateway.routing.jobs import Jobs
 from gateway.settings import Settings
 from gateway.site import Site
@@ -52,7 +52,7 @@ def running(settings: Settings) -> Iterator[Site]:
         jobs = stack.enter_context(Jobs(site, workflow.WORKFLOWS))
         stack.enter_context(_dispatching(site, jobs))
         stack.enter_context(_scheduling(site, jobs))
-        stack.enter_context(listening(settings.dicom, partial(arrivals.receive, site), site.spool))
+        stack.enter_context(listening(settings.dicom, partial(intake.receive, site), site.spool))
         if settings.slide_folders:
             stack.enter_context(_watching(site))
         stack.enter_context(_serving(site, jobs, http))

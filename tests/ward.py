@@ -12,7 +12,7 @@ from sqlalchemy import select, update
 
 from gateway.demo import phantoms, records
 from gateway.dicom.headers import read_header
-from gateway.routing import arrivals, views, workflow
+from gateway.routing import arrivals, intake, views, workflow
 from gateway.routing.operating import Operator
 from gateway.settings import Settings
 from gateway.site import Site
@@ -35,7 +35,14 @@ LUNG_ROUTE = KIDNEY_ROUTE | {
     "model": "lung-nodule",
     "match": {"Modality": "CT", "BodyPartExamined": "CHEST"},
 }
-PACS = {"name": "pacs", "ae_title": "PACS", "host": "127.0.0.1", "port": 4242}
+PACS = {
+    "name": "pacs",
+    "ae_title": "PACS",
+    "host": "127.0.0.1",
+    "port": 4242,
+    "query_with": "none",
+    "retrieve_with": "none",
+}
 
 
 def kidney_study(who="P1", day=SCAN_DAY, tumours=((RIGHT, 33),), **attributes):
@@ -113,7 +120,7 @@ class Ward:
         for dataset in datasets:
             content = encoded(dataset)
             header = read_header(dcmread(BytesIO(content), stop_before_pixels=True))
-            arrivals.receive(self.site, self.site.settings.peer(peer), header, content)
+            intake.receive(self.site, self.site.settings.peer(peer), header, content)
         return self
 
     def record(self, *resources):

@@ -1,45 +1,20 @@
-"""Intake and routing: an instance is stored; a quiet study finds its patient and its routes."""
+"""A study that has arrived finds its patient and its routes."""
 
 from datetime import timedelta
 
 from sqlalchemy import or_, select, update
 from sqlalchemy.orm import Session
 
-from gateway import metrics
-from gateway.dicom.headers import Header
 from gateway.dicom.studies import Identity, Study
 from gateway.logs import failure, log
 from gateway.routing import rules
-from gateway.routing.identity import peer_system
 from gateway.routing.join import study_key
-from gateway.settings import Peer, Route
+from gateway.settings import Route
 from gateway.site import Site
-from gateway.store import audit, studies
-from gateway.store.spool import Partial
+from gateway.store import audit
 from gateway.store.tables import Case, PatientRow, StudyRow, Watch, now
 
 RETRY = timedelta(minutes=1)
-
-
-def receive(site: Site, peer: Peer, header: Header, content: bytes | Partial) -> None:
-    """Returns once the file, its folder and the database are all on disk."""
-    if header.ours:
-        with site.database.write() as session:
-            audit.record(session, "ignore_own_result", actor=f"peer:{peer.name}")
-        return
-    take(site, peer.name, peer_system(site.settings, peer), header, content)
-
-
-def take(
-    site: Site, sender: str, system: str | None, header: Header, content: bytes | Partial
-) -> None:
-    """`sender` is a peer or a slide folder, and `system` that of its IDs with no issuer."""
-    digest = site.spool.put(content) if isinstance(content, bytes) else content.keep()
-    with site.database.write() as session:
-        studies.add_instance(
-            session, digest, header, sender, system, site.settings.dicom.quiet_period
-        )
-    metrics.INSTANCES.labels(sender).inc()
 
 
 def route(site: Site, study_id: str) -> None:

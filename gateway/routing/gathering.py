@@ -122,6 +122,7 @@ def gather(site: Site, route: Route, held: Holdings, watch: Watch) -> Gathered:
         held.released,
         from_record,
         site.outliner(route),
+        route.series,
     )
     return Gathered(join.candidates + unvouched, join, records, received=received)
 

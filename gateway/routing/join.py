@@ -18,7 +18,9 @@ from gateway.routing.history import EPISODE_DAYS, SOME_TIME, Belongs, History
 from gateway.routing.lesions import Lesions
 from gateway.routing.outlining import Outliner
 from gateway.routing.population import DIAGNOSIS_DAYS, Population
+from gateway.routing.scans import main_scan, marked_scan
 from gateway.routing.selection import Doubt, Episode
+from gateway.settings.series import SeriesRule
 from inference.errors import Held, NotScored, Refusal, Waiting
 from inference.manifest import Declaration
 from inference.steps import Segment
@@ -66,6 +68,7 @@ class Join:
         released: Collection[str] = (),
         from_record: bool = False,
         outliner: Outliner | None = None,
+        series_rules: Sequence[SeriesRule] = (),
     ) -> None:
         radical = anchor.treatment == "radical"
         chart = Chart(record, catalogue.for_radical_surgery() if radical else catalogue)
@@ -166,9 +169,9 @@ class _OrganJoin:
         seen = candidate.seen.on(side) if side else candidate.seen
         scan, marks, left_out = None, seen.marks, list[str]()
         if study and manifest.step(Segment):
-            scan, marks, left_out = lesions.marked_scan(study, seen)
+            scan, marks, left_out = marked_scan(study, seen)
         elif study and manifest.segmenter:
-            scan = lesions.main_scan(study)
+            scan = main_scan(study)
         slides: list[Slide] = []
         for branch in manifest.fusion.branches.values() if manifest.fusion else ():
             # A scan from a year before the anchor no longer shows this tumour.

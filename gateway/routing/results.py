@@ -1,19 +1,14 @@
 """The infer and report steps: a draft is scored, rendered, and published in one transaction."""
 
-from collections.abc import Collection
-from itertools import takewhile
-
-from pydicom import dcmread
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from gateway import metrics
-from gateway.dicom import documents
-from gateway.dicom.images import StudyImages, study_uids
+from gateway.dicom.images import study_uids
 from gateway.edition import WITHDRAWN, Edition
 from gateway.fhir import assessments
 from gateway.logs import failure, log
-from gateway.routing import cases, deliveries, revisions
+from gateway.routing import cases, deliveries, rendering, revisions
 from gateway.site import Site
 from gateway.store import audit, resources
 from gateway.store.tables import Resource, Revision, StudyRow, now
@@ -65,7 +60,7 @@ def infer(site: Site, revision_id: str) -> list[str]:
 def replay(site: Site, revision: Revision) -> Result:
     """Scores a revision's frozen evidence with the model version that it names."""
     evidence = Evidence.model_validate(revision.evidence)
-    images = _images(site, evidence, study_uids(evidence))
+    images = rendering.images_of(site, evidence, study_uids(evidence))
     model = site.repository.get(revision.model, revision.version)
     return score(model, evidence, site.runtime, images, site.embeddings)
 
@@ -76,37 +71,20 @@ def report(site: Site, revision_id: str) -> list[str]:
         draft = session.get(Revision, revision_id)
         if draft is None or draft.published_at or len(draft.case.published) != draft.number - 1:
             return []
-        earlier = [
-            r.sr for r in reversed(draft.case.published) if r.sr and r.released == draft.released
-        ]
-        last = draft.case.published[-1] if draft.case.published else None
-        standing = takewhile(lambda r: r.status != WITHDRAWN, reversed(draft.case.published))
-        drawn = [digest for r in standing if r.released == draft.released for digest in r.maps]
+        published = draft.case.published
     edition = edition_of(draft)
-    study_uid = edition.result.basis.anchor.study_uid
     try:
         with metrics.STAGE_SECONDS.labels("report").time():
-            evidence = Evidence.model_validate(draft.evidence) if draft.evidence else None
-            if edition.withdrawn and not (last and last.sr):
-                earlier = []
-            predecessors = [dcmread(site.spool.path(digest)) for digest in earlier]
-            images = StudyImages({}, None)
-            if evidence:
-                images = _images(site, evidence, {study_uid, *study_uids(evidence)})
-            paths = map(site.spool.path, drawn if edition.withdrawn else ())
-            old_maps = [dcmread(path, stop_before_pixels=True) for path in paths]
-            rendered = documents.render(
-                edition, evidence, images, site.catalogue, predecessors, old_maps
-            )
+            rendered = rendering.render(site, draft, edition, published)
     except Exception as error:
         return _give_up(site, revision_id, error)
-    sr, seg = (content and site.spool.put(content) for content in (rendered.sr, rendered.seg))
-    maps = [site.spool.put(content) for content in rendered.maps.values()]
+    columns = rendering.stored(site, rendered)
     with site.database.write() as session:
         draft = session.get_one(Revision, revision_id)
         if not edition.withdrawn and _overtaken(session, draft):
             return []
-        draft.sr, draft.seg, draft.maps = sr or None, seg or None, maps
+        for column, value in columns.items():
+            setattr(draft, column, value)
         _publish(site, session, draft)
     log.info("revision.published", case=draft.case_id, revision=draft.number, status=draft.status)
     site.nudge()
@@ -122,13 +100,6 @@ def edition_of(revision: Revision) -> Edition:
         result=Result.model_validate(revision.result),
         reason=revision.reason,
     )
-
-
-def _images(site: Site, evidence: Evidence, uids: Collection[str | None]) -> StudyImages:
-    with site.database.read() as session:
-        rows = session.scalars(select(StudyRow).where(StudyRow.uid.in_(uids))).all()
-        loaders = [site.study(session, row) for row in rows]
-    return StudyImages.of(evidence, [load() for load in loaders])
 
 
 def _overtaken(session: Session, draft: Revision) -> bool:

@@ -13,7 +13,7 @@ from gateway.dicom.layers import Linked
 from gateway.dicom.slide_files import Cause, Entry, Survey
 from gateway.errors import UsageError
 from gateway.logs import failure, log
-from gateway.routing import arrivals
+from gateway.routing import intake
 from gateway.settings import SlideFolder
 from gateway.site import Site
 from gateway.store.spool import LEAST_FREE_BYTES
@@ -80,7 +80,7 @@ class Watcher:
 
     def _record(self, folder: SlideFolder, header: Header) -> None:
         content = header.model_dump_json().encode()
-        arrivals.take(self._site, folder.name, folder.patient_id_system, header, content)
+        intake.take(self._site, folder.name, folder.patient_id_system, header, content)
         self._taken[header.sop_uid] = header
 
     def _retractions(self, entries: list[Entry]) -> Iterator[tuple[Entry, Header]]:

@@ -180,6 +180,8 @@ class Revision(Base):
     seg: Mapped[str | None]
     # Saliency and attention, in sending order.
     maps: Mapped[list[str]] = mapped_column(default=list)
+    # What only some destinations take, as lists of digests under `image`, `pdf` and `rejection`.
+    extras: Mapped[dict[str, Any]] = mapped_column(default=dict)
     created_at: Mapped[Created]
     published_at: Mapped[datetime | None]
 
@@ -202,6 +204,9 @@ class Delivery(Base):
     error: Mapped[str | None]
     due_at: Mapped[Due]
     sent_at: Mapped[datetime | None]
+    # Storage commitment: the open request's Transaction UID, and when the peer committed.
+    transaction_uid: Mapped[str | None] = mapped_column(index=True)
+    committed_at: Mapped[datetime | None]
 
 
 class Decision(Base):

@@ -16,7 +16,11 @@ DEPLOY = ROOT / "deploy" / "orthanc"
 class Orthanc(Server):
     ae_title = "ORTHANC"
 
-    def __init__(self, folder, oncogate_port):
+    def __init__(self, folder, oncogate_port, forwards=True, dicomweb=False, **changes):
+        """`changes` are to its configuration. DICOMweb is at `url` + "/dicom-web"."""
+        self._forwards, self._changes = forwards, changes
+        if dicomweb:
+            self._changes |= {"Plugins": ["/usr/share/orthanc/plugins/libOrthancDicomWeb.so"]}
         self.folder = Path(folder).resolve()
         self.oncogate_port = oncogate_port
         self.dicom_port = free_port()
@@ -32,7 +36,9 @@ class Orthanc(Server):
         checkpoint = self.folder / "storage" / "oncogate-checkpoint"
         self._launch(
             [executable, settings],
-            ready=lambda: answers(f"{self.url}/system") and checkpoint.exists(),
+            ready=lambda: (
+                answers(f"{self.url}/system") and (checkpoint.exists() or not self._forwards)
+            ),
             env=os.environ | {"TCP_NODELAY": "1"},
         )
 
@@ -59,22 +65,28 @@ class Orthanc(Server):
     def _settings(self):
         settings = json.loads((DEPLOY / "oncogate.json").read_text())
         settings["DicomModalities"]["oncogate"]["Port"] = self.oncogate_port
-        return settings | {
-            "LuaScripts": [str(DEPLOY / script) for script in settings["LuaScripts"]],
-            "StorageDirectory": str(self.folder / "storage"),
-            "StableAge": 1,
-            "DicomAet": self.ae_title,
-            "DicomPort": self.dicom_port,
-            "HttpPort": self._http_port,
-            "HttpCompressionEnabled": False,
-            "SyncStorageArea": False,
-            # Orthanc 1.10 cannot bind to one address, so it is told to refuse everyone else.
-            "RemoteAccessAllowed": False,
-            "DicomAlwaysAllowEcho": False,
-            "DicomAlwaysAllowStore": False,
-            "DicomCheckModalityHost": True,
-            "DicomCheckCalledAet": True,
-        }
+        return (
+            settings
+            | {
+                "LuaScripts": [
+                    str(DEPLOY / script) for script in settings["LuaScripts"] if self._forwards
+                ],
+                "StorageDirectory": str(self.folder / "storage"),
+                "StableAge": 1,
+                "DicomAet": self.ae_title,
+                "DicomPort": self.dicom_port,
+                "HttpPort": self._http_port,
+                "HttpCompressionEnabled": False,
+                "SyncStorageArea": False,
+                # Orthanc 1.10 cannot bind to one address, so it is told to refuse everyone else.
+                "RemoteAccessAllowed": False,
+                "DicomAlwaysAllowEcho": False,
+                "DicomAlwaysAllowStore": False,
+                "DicomCheckModalityHost": True,
+                "DicomCheckCalledAet": True,
+            }
+            | self._changes
+        )
 
 
 def _encoded(source):

@@ -20,7 +20,7 @@ from gateway.demo.records import (
 from gateway.dicom import sending
 from gateway.dicom.headers import read_header
 from gateway.errors import Outage, UsageError
-from gateway.routing import arrivals
+from gateway.routing import intake
 from tests.ward import (
     KIDNEY_ROUTE,
     LEFT,
@@ -191,7 +191,7 @@ def test_an_unreadable_report_in_another_study_blocks_no_withdrawal(ward):
         mark.AccessionNumber = accession
         content = encoded(mark).replace(b"DS\x04\x0012.5", b"DS\x04\x0012,5")
         header = read_header(dcmread(BytesIO(content)))
-        arrivals.receive(ward.site, ward.site.settings.peer("pacs"), header, content)
+        intake.receive(ward.site, ward.site.settings.peer("pacs"), header, content)
         ward.settle()
     assert [a["status"] for a in ward.record(SPREAD).settle().assessments()] == ["entered-in-error"]
 

@@ -15,6 +15,7 @@ from gateway.dicom.writing import FINDINGS
 from gateway.fhir.catalogue import Catalogue
 from gateway.routing import lesions
 from gateway.routing.imaging import scan_for
+from gateway.routing.scans import main_scan, marked_scan
 from gateway.settings import Vocabulary
 from inference import volumes
 from inference.errors import NotScored, Waiting
@@ -255,6 +256,6 @@ def test_files_that_are_gone_give_a_note(tmp_path):
 def test_the_ct_segmenters_take_neither_mr_nor_ultrasound(tmp_path, make):
     phantom = make(PATIENT, TUMOUR, GRID)
     study = study_of(tmp_path, [*phantom.slices, phantoms.mark(phantom, AT)])
-    assert lesions.main_scan(study) is None
+    assert main_scan(study) is None
     with pytest.raises(NotScored, match="the series is not CT"):
-        lesions.marked_scan(study, lesions.find(study, "lung", CATALOGUE))
+        marked_scan(study, lesions.find(study, "lung", CATALOGUE))

@@ -11,7 +11,7 @@ from pynetdicom import AE, evt
 from gateway.dicom import sending
 from gateway.dicom.listener import listening
 from gateway.errors import Outage
-from gateway.routing import arrivals
+from gateway.routing import intake
 from gateway.settings import Peer
 from tests.servers.process import free_port
 from tests.ward import PACS, Ward, encoded, kidney_study
@@ -27,7 +27,7 @@ def ward(tmp_path):
 @contextmanager
 def gateway(ward):
     dicom = ward.site.settings.dicom
-    with listening(dicom, partial(arrivals.receive, ward.site)):
+    with listening(dicom, partial(intake.receive, ward.site)):
         yield Peer(name="oncogate", ae_title="ONCOGATE", host="127.0.0.1", port=dicom.port)
 
 

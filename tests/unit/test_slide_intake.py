@@ -22,7 +22,7 @@ from gateway.dicom.listener import listening
 from gateway.dicom.sending import send
 from gateway.dicom.slides import slides_of
 from gateway.errors import Outage, UsageError
-from gateway.routing import arrivals
+from gateway.routing import intake
 from gateway.routing.slide_folders import Watcher
 from gateway.settings import Peer
 from gateway.store.spool import Partial
@@ -214,7 +214,7 @@ def test_the_service_takes_a_slide_that_a_workbook_links(ward, folder, monkeypat
 def gateway(ward, spooling=True):
     ward.restart(dicom={"port": free_port()})
     dicom, spool = ward.site.settings.dicom, ward.site.spool if spooling else None
-    with listening(dicom, partial(arrivals.receive, ward.site), spool):
+    with listening(dicom, partial(intake.receive, ward.site), spool):
         yield Peer(name="oncogate", ae_title="ONCOGATE", host="127.0.0.1", port=dicom.port)
 
 

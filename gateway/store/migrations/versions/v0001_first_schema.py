@@ -222,6 +222,7 @@ def upgrade() -> None:
         sa.Column("sr", sa.String(), nullable=True),
         sa.Column("seg", sa.String(), nullable=True),
         sa.Column("maps", sa.JSON(), nullable=False),
+        sa.Column("extras", sa.JSON(), nullable=False),
         sa.Column("created_at", sa.DateTime(), nullable=False),
         sa.Column("published_at", sa.DateTime(), nullable=True),
         sa.ForeignKeyConstraint(["case_id"], ["cases.id"], name=op.f("fk_revisions_case_id")),
@@ -241,6 +242,8 @@ def upgrade() -> None:
         sa.Column("error", sa.String(), nullable=True),
         sa.Column("due_at", sa.DateTime(), nullable=True),
         sa.Column("sent_at", sa.DateTime(), nullable=True),
+        sa.Column("transaction_uid", sa.String(), nullable=True),
+        sa.Column("committed_at", sa.DateTime(), nullable=True),
         sa.ForeignKeyConstraint(["case_id"], ["cases.id"], name=op.f("fk_deliveries_case_id")),
         sa.ForeignKeyConstraint(
             ["revision_id"], ["revisions.id"], name=op.f("fk_deliveries_revision_id")
@@ -249,4 +252,7 @@ def upgrade() -> None:
     )
     op.create_index(op.f("ix_deliveries_case_id"), "deliveries", ["case_id"], unique=False)
     op.create_index(op.f("ix_deliveries_due_at"), "deliveries", ["due_at"], unique=False)
+    op.create_index(
+        op.f("ix_deliveries_transaction_uid"), "deliveries", ["transaction_uid"], unique=False
+    )
     op.execute("INSERT INTO audit_head (id, number, hash) VALUES (1, 0, '')")

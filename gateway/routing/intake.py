@@ -1,0 +1,30 @@
+"""An instance is stored, whichever way it came."""
+
+from gateway import metrics
+from gateway.dicom.headers import Header
+from gateway.routing.identity import peer_system
+from gateway.settings import Peer
+from gateway.site import Site
+from gateway.store import audit, studies
+from gateway.store.spool import Partial
+
+
+def receive(site: Site, peer: Peer, header: Header, content: bytes | Partial) -> None:
+    """Returns once the file, its folder and the database are all on disk."""
+    if header.ours:
+        with site.database.write() as session:
+            audit.record(session, "ignore_own_result", actor=f"peer:{peer.name}")
+        return
+    take(site, peer.name, peer_system(site.settings, peer), header, content)
+
+
+def take(
+    site: Site, sender: str, system: str | None, header: Header, content: bytes | Partial
+) -> None:
+    """`sender` is a peer or a slide folder, and `system` that of its IDs with no issuer."""
+    digest = site.spool.put(content) if isinstance(content, bytes) else content.keep()
+    with site.database.write() as session:
+        studies.add_instance(
+            session, digest, header, sender, system, site.settings.dicom.quiet_period
+        )
+    metrics.INSTANCES.labels(sender).inc()

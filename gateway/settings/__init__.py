@@ -1,0 +1,176 @@
+"""`oncogate.toml`. An unknown or wrong key stops start-up, and the message names it."""
+
+import tomllib
+from datetime import timedelta
+from itertools import permutations
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from gateway.errors import UsageError
+from gateway.settings.credentials import Auth, BasicAuth, BearerAuth, OAuth, SmartAuth, Tls
+from gateway.settings.dicom import Dicom, Peer
+from gateway.settings.ehr import Ehr, Vocabulary, WriteBack
+from gateway.settings.fetching import Fetch
+from gateway.settings.fields import (
+    EHR,
+    Address,
+    AeTitle,
+    Code,
+    Duration,
+    File,
+    Location,
+    Name,
+    Port,
+    Section,
+    System,
+    Url,
+    is_private_channel,
+    listed,
+    shaped,
+    unique,
+)
+from gateway.settings.series import SeriesRule
+from inference.errors import describe
+from inference.values import Modality
+
+__all__ = [
+    "EHR",
+    "AeTitle",
+    "Auth",
+    "BasicAuth",
+    "BearerAuth",
+    "Code",
+    "Dicom",
+    "Ehr",
+    "File",
+    "Http",
+    "OAuth",
+    "Peer",
+    "Route",
+    "Settings",
+    "SlideFolder",
+    "SmartAuth",
+    "Tls",
+    "Vocabulary",
+    "WriteBack",
+    "is_private_channel",
+    "load",
+]
+
+
+class SlideFolder(Section):
+    name: Name
+    path: Location
+    patient_id_system: System
+    quiet_period: Duration = "60s"  # type: ignore[assignment]
+
+
+class Http(Section):
+    host: str = "127.0.0.1"
+    port: Port = 8080
+    public_url: Url | None = None
+    subscriber_hosts: tuple[Address, ...] = ()
+
+
+class Inference(Section):
+    triton: Address | None = None
+
+
+class Route(Section):
+    name: Name
+    model: str
+    fall_back_on: tuple[str, ...] = ()
+    outline_with: str | None = None
+    match: dict[str, Annotated[tuple[str, ...], BeforeValidator(listed), Field(min_length=1)]] = {}
+    series: tuple[SeriesRule, ...] = ()
+    fetch: Fetch = Fetch()
+    trigger_on: tuple[str, ...] = ()
+    requires: tuple[Modality, ...] = ()
+    wait_for: dict[Modality, Duration] | None = None
+    closed: bool = False
+    mode: Literal["shadow", "live"] = "shadow"
+    send_to: tuple[str, ...] = ()
+    recheck_every: Duration = Field("15m", gt=timedelta(0))  # type: ignore[assignment]
+    watch_for: Duration = "180d"  # type: ignore[assignment]
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        return (self.model, *self.fall_back_on)
+
+    @field_validator("match")
+    @classmethod
+    def _keywords(cls, match: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+        from pydicom.datadict import dictionary_VR, tag_for_keyword
+
+        for keyword in match:
+            if not tag_for_keyword(keyword) or dictionary_VR(keyword) == "SQ":
+                raise ValueError(f"{keyword} is not the keyword of a plain DICOM attribute")
+        return match
+
+    @model_validator(mode="after")
+    def _can_start(self) -> Self:
+        if not self.match and not self.trigger_on:
+            raise ValueError("give match or trigger_on, or no case can start")
+        unique("send_to", self.send_to)
+        return self
+
+
+class Settings(Section):
+    data_dir: Location = Path("data")
+    database: Annotated[str, shaped(r"postgres(ql)?://.+", "give a postgresql:// URL")] | None = (
+        None
+    )
+    dicom: Dicom = Dicom()
+    slide_folders: tuple[SlideFolder, ...] = ()
+    http: Http = Http()
+    ehr: Ehr
+    inference: Inference = Inference()
+    routes: tuple[Route, ...] = ()
+
+    def peer(self, name: str) -> Peer | None:
+        return next((peer for peer in self.dicom.peers if peer.name == name), None)
+
+    def route(self, name: str) -> Route | None:
+        return next((route for route in self.routes if route.name == name), None)
+
+    @model_validator(mode="after")
+    def _folders_apart(self) -> Self:
+        senders = [sender.name for sender in self.dicom.peers]
+        unique("slide_folders: name", senders + [folder.name for folder in self.slide_folders])
+        for one, other in permutations(self.slide_folders, 2):
+            if one.path.is_relative_to(other.path):
+                raise ValueError(f"slide_folders: {one.name} is inside {other.name}")
+        return self
+
+    @model_validator(mode="after")
+    def _routes_resolve(self) -> Self:
+        unique("routes: name", (route.name for route in self.routes))
+        for index, route in enumerate(self.routes):
+            for name in route.send_to:
+                if name == EHR and not self.ehr.url:
+                    raise ValueError(f"routes[{index}].send_to: writing to the EHR needs ehr.url")
+                if name != EHR and not self.peer(name):
+                    raise ValueError(f"routes[{index}].send_to: no peer is named {name!r}")
+        return self
+
+
+def load(path: Path) -> Settings:
+    try:
+        content = tomllib.loads(path.read_text("utf-8-sig"))
+        return Settings.model_validate(content, context=path.resolve().parent)
+    except ValidationError as error:
+        raise UsageError(f"{path}: {describe(error)}") from None
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path}: save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path}: {error}") from None
