@@ -4,7 +4,7 @@ import os
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import UTC
 from functools import partial
 
@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from gateway.dicom.listener import listening
 from gateway.errors import UsageError
 from gateway.logs import failure, log
-from gateway.routing import arrivals, intake, slide_folders, workflow
+from gateway.routing import arrivals, commitment, completeness, intake, slide_folders, workflow
 from gateway.routing.jobs import Jobs
 from gateway.settings import Settings
 from gateway.site import Site
@@ -52,13 +52,24 @@ def running(settings: Settings) -> Iterator[Site]:
         jobs = stack.enter_context(Jobs(site, workflow.WORKFLOWS))
         stack.enter_context(_dispatching(site, jobs))
         stack.enter_context(_scheduling(site, jobs))
-        stack.enter_context(listening(settings.dicom, partial(intake.receive, site), site.spool))
+        stack.enter_context(receiving(site))
         if settings.slide_folders:
             stack.enter_context(_watching(site))
         stack.enter_context(_serving(site, jobs, http))
         log.info("service.started", dicom_port=settings.dicom.port, http_port=settings.http.port)
         yield site
     log.info("service.stopped")
+
+
+def receiving(site: Site) -> AbstractContextManager[None]:
+    """The DICOM listener alone."""
+    return listening(
+        site.settings.dicom,
+        partial(intake.receive, site),
+        site.spool,
+        partial(completeness.sender_finished, site),
+        partial(commitment.reported, site),
+    )
 
 
 def _bind(settings: Settings) -> socket.socket:

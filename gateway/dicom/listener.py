@@ -31,9 +31,25 @@ _config.LOG_HANDLER_LEVEL = "none"
 
 
 @contextmanager
-def listening(settings: Dicom, store: Store, spool: Spool | None = None) -> Iterator[None]:
+def listening(
+    settings: Dicom,
+    store: Store,
+    spool: Spool | None = None,
+    finished: Callable[[Peer, set[str]], None] = lambda *_: None,
+    reported: Callable[[Peer, Dataset], int] = lambda *_: 0x0110,
+) -> Iterator[None]:
     """With a `spool`, a large instance goes into it as it arrives, and is never in memory."""
     peers = {peer.ae_title: peer for peer in settings.peers}
+    studies: dict[object, set[str]] = {}
+
+    def on_released(event: evt.Event) -> None:
+        if uids := studies.pop(event.assoc, None):
+            finished(peers[event.assoc.requestor.ae_title.strip()], uids)
+
+    def on_report(event: evt.Event) -> tuple[int, None]:
+        return reported(
+            peers[event.assoc.requestor.ae_title.strip()], event.event_information
+        ), None
 
     def on_request(event: evt.Event) -> None:
         request, address = event.assoc.requestor.primitive, event.assoc.requestor.address
@@ -55,16 +71,23 @@ def listening(settings: Dicom, store: Store, spool: Spool | None = None) -> Iter
     def on_store(event: evt.Event) -> int | Dataset:
         peer = peers[event.assoc.requestor.ae_title.strip()]
         body = getattr(event.request, "DataSet", None)
+
+        def noting(peer: Peer, header: Header, content: bytes | Partial) -> None:
+            store(peer, header, content)
+            if not header.ours:
+                studies.setdefault(event.assoc, set()).add(header.study_uid)
+
         try:
             spilled = body.spilled() if isinstance(body, Body) else None
             with spilled or nullcontext():
-                return _stored(store, peer, spilled or event.encoded_dataset())
+                return _stored(noting, peer, spilled or event.encoded_dataset())
         except Exception as error:
             log.error("instance.not_stored", peer=peer.name, **failure(error))
             return _status(OUT_OF_RESOURCES, "Not stored; send it again")
 
     entity = AE(settings.ae_title)
     entity.add_supported_context(Verification)
+    entity.add_supported_context("1.2.840.10008.1.20.1", scu_role=False, scp_role=True)
     entity.require_called_aet = True
     entity.maximum_associations = MAX_ASSOCIATIONS
     entity.maximum_pdu_size = MAX_PDU
@@ -72,6 +95,8 @@ def listening(settings: Dicom, store: Store, spool: Spool | None = None) -> Iter
         (evt.EVT_CONN_OPEN, on_open),
         (evt.EVT_REQUESTED, on_request),
         (evt.EVT_C_STORE, on_store),
+        (evt.EVT_RELEASED, on_released),
+        (evt.EVT_N_EVENT_REPORT, on_report),
     ]
     try:
         entity.start_server((settings.host, settings.port), block=False, evt_handlers=handlers)
