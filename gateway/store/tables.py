@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 from sqlalchemy import (
     JSON,
+    BigInteger,
     DateTime,
     Dialect,
     ForeignKey,
@@ -88,6 +89,16 @@ class StudyRow(Base):
     # It carries more than one patient ID.
     mixed: Mapped[bool] = mapped_column(default=False)
     routes: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    # For each route to which it is not live work: `prior` or `backfill`.
+    roles: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    # A peer has sent images of it unasked.
+    sent: Mapped[bool] = mapped_column(default=False)
+    # The last arrival that routing has seen.
+    routed_through: Mapped[int] = mapped_column(default=0)
+    # Digests of the rejection notes that name its instances from another study.
+    rejections: Mapped[list[str]] = mapped_column(default=list)
+    instance_count: Mapped[int] = mapped_column(default=0)
+    size_bytes: Mapped[int] = mapped_column(BigInteger, default=0)
     received_at: Mapped[Created]
     due_at: Mapped[Due]
 
@@ -107,6 +118,61 @@ class InstanceRow(Base):
     peer_system: Mapped[str | None]
     # The audit record of its latest receipt, which orders arrivals without trusting a clock.
     arrival: Mapped[int]
+    # That receipt is known to have answered a request of ours.
+    fetched: Mapped[bool] = mapped_column(default=False)
+
+
+class Listing(Base):
+    """What a peer lists of the series that it sent of a study. `due_at` asks it again."""
+
+    __tablename__ = "listings"
+    __table_args__ = (UniqueConstraint("study_id", "peer"),)
+
+    id: Mapped[Opaque]
+    study_id: Mapped[str] = mapped_column(ForeignKey("studies.id"))
+    peer: Mapped[str]
+    # By series: how many instances it last listed, and the UIDs of those that are not here.
+    counts: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    lacking: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    lacking_at: Mapped[datetime | None]
+    # Why what is lacking could not be fetched.
+    fault: Mapped[str | None]
+    # A series has grown at the peer, so its agreement no longer means the end.
+    growing: Mapped[bool] = mapped_column(default=False)
+    # The last arrival before it was asked, and whether joins wait for a newer answer.
+    through: Mapped[int] = mapped_column(default=0)
+    awaited: Mapped[bool] = mapped_column(default=False)
+    due_at: Mapped[Due]
+
+    study: Mapped[StudyRow] = relationship(lazy="joined")
+
+
+class Retrieval(Base):
+    """One study to fetch, for a `batch`: the id of a listing, of a watch or of a backfill."""
+
+    __tablename__ = "retrievals"
+    __table_args__ = (UniqueConstraint("batch", "study_uid"),)
+
+    id: Mapped[Opaque]
+    batch: Mapped[str]
+    purpose: Mapped[str]
+    peer: Mapped[str]
+    study_uid: Mapped[str] = mapped_column(index=True)
+    # Whose it must be. `system` is None if the peer's list named no issuer.
+    patient: Mapped[str]
+    system: Mapped[str | None]
+    # The routes that may take it, and its role there. With no role it is live work.
+    routes: Mapped[list[str]] = mapped_column(default=list)
+    role: Mapped[str | None]
+    # The instances asked for, by series. No series is the whole study, and no instance a series.
+    only: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    state: Mapped[str] = mapped_column(index=True)
+    failures: Mapped[int] = mapped_column(default=0)
+    error: Mapped[str | None]
+    of_another_patient: Mapped[bool] = mapped_column(default=False)
+    # Until then, what arrives may be the answer to it.
+    open_until: Mapped[datetime | None]
+    due_at: Mapped[Due]
 
 
 class Watch(Base):
@@ -119,6 +185,11 @@ class Watch(Base):
     route: Mapped[str]
     patient_id: Mapped[str] = mapped_column(ForeignKey("patients.id"))
     from_record: Mapped[bool] = mapped_column(default=False)
+    # Only a backfill has asked for it, so live work goes first.
+    background: Mapped[bool] = mapped_column(default=False)
+    # The searches for priors and slides that its cases want, and when the next is due.
+    searches: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    search_at: Mapped[Due]
     created_at: Mapped[Created]
     due_at: Mapped[Due]
     until: Mapped[datetime] = mapped_column(index=True)
@@ -170,6 +241,8 @@ class Revision(Base):
     status: Mapped[str]
     # False in shadow mode: the revision then goes nowhere.
     released: Mapped[bool]
+    # Not released because nothing live had asked for its case.
+    withheld: Mapped[bool] = mapped_column(default=False)
     model: Mapped[str]
     version: Mapped[int]
     fingerprint: Mapped[str]
@@ -201,6 +274,10 @@ class Delivery(Base):
     files: Mapped[list[str]]
     state: Mapped[str]
     attempts: Mapped[int] = mapped_column(default=0)
+    # How often the destination has turned this one down. Not being reachable does not count.
+    failures: Mapped[int] = mapped_column(default=0)
+    # Set while it waits for a destination that is down.
+    down_since: Mapped[datetime | None] = mapped_column(index=True)
     error: Mapped[str | None]
     due_at: Mapped[Due]
     sent_at: Mapped[datetime | None]

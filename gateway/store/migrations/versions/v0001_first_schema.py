@@ -56,6 +56,30 @@ def upgrade() -> None:
     )
     op.create_index(op.f("ix_patients_record"), "patients", ["record"], unique=False)
     op.create_table(
+        "retrievals",
+        sa.Column("id", sa.String(), nullable=False),
+        sa.Column("batch", sa.String(), nullable=False),
+        sa.Column("purpose", sa.String(), nullable=False),
+        sa.Column("peer", sa.String(), nullable=False),
+        sa.Column("study_uid", sa.String(), nullable=False),
+        sa.Column("patient", sa.String(), nullable=False),
+        sa.Column("system", sa.String(), nullable=True),
+        sa.Column("routes", sa.JSON(), nullable=False),
+        sa.Column("role", sa.String(), nullable=True),
+        sa.Column("only", sa.JSON(), nullable=False),
+        sa.Column("state", sa.String(), nullable=False),
+        sa.Column("failures", sa.Integer(), nullable=False),
+        sa.Column("error", sa.String(), nullable=True),
+        sa.Column("of_another_patient", sa.Boolean(), nullable=False),
+        sa.Column("open_until", sa.DateTime(), nullable=True),
+        sa.Column("due_at", sa.DateTime(), nullable=True),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_retrievals")),
+        sa.UniqueConstraint("batch", "study_uid", name=op.f("uq_retrievals_batch_study_uid")),
+    )
+    op.create_index(op.f("ix_retrievals_due_at"), "retrievals", ["due_at"], unique=False)
+    op.create_index(op.f("ix_retrievals_state"), "retrievals", ["state"], unique=False)
+    op.create_index(op.f("ix_retrievals_study_uid"), "retrievals", ["study_uid"], unique=False)
+    op.create_table(
         "sweeps",
         sa.Column("route", sa.String(), nullable=False),
         sa.Column("through", sa.DateTime(), nullable=False),
@@ -99,6 +123,12 @@ def upgrade() -> None:
         sa.Column("patient_id", sa.String(), nullable=True),
         sa.Column("mixed", sa.Boolean(), nullable=False),
         sa.Column("routes", sa.JSON(), nullable=False),
+        sa.Column("roles", sa.JSON(), nullable=False),
+        sa.Column("sent", sa.Boolean(), nullable=False),
+        sa.Column("routed_through", sa.Integer(), nullable=False),
+        sa.Column("rejections", sa.JSON(), nullable=False),
+        sa.Column("instance_count", sa.Integer(), nullable=False),
+        sa.Column("size_bytes", sa.BigInteger(), nullable=False),
         sa.Column("received_at", sa.DateTime(), nullable=False),
         sa.Column("due_at", sa.DateTime(), nullable=True),
         sa.ForeignKeyConstraint(
@@ -126,6 +156,9 @@ def upgrade() -> None:
         sa.Column("route", sa.String(), nullable=False),
         sa.Column("patient_id", sa.String(), nullable=False),
         sa.Column("from_record", sa.Boolean(), nullable=False),
+        sa.Column("background", sa.Boolean(), nullable=False),
+        sa.Column("searches", sa.JSON(), nullable=False),
+        sa.Column("search_at", sa.DateTime(), nullable=True),
         sa.Column("created_at", sa.DateTime(), nullable=False),
         sa.Column("due_at", sa.DateTime(), nullable=True),
         sa.Column("until", sa.DateTime(), nullable=False),
@@ -140,6 +173,7 @@ def upgrade() -> None:
         sa.UniqueConstraint("patient_id", "route", name=op.f("uq_watches_patient_id_route")),
     )
     op.create_index(op.f("ix_watches_due_at"), "watches", ["due_at"], unique=False)
+    op.create_index(op.f("ix_watches_search_at"), "watches", ["search_at"], unique=False)
     op.create_index(op.f("ix_watches_until"), "watches", ["until"], unique=False)
     op.create_table(
         "cases",
@@ -168,11 +202,30 @@ def upgrade() -> None:
         sa.Column("peer", sa.String(), nullable=False),
         sa.Column("peer_system", sa.String(), nullable=True),
         sa.Column("arrival", sa.Integer(), nullable=False),
+        sa.Column("fetched", sa.Boolean(), nullable=False),
         sa.ForeignKeyConstraint(["study_id"], ["studies.id"], name=op.f("fk_instances_study_id")),
         sa.PrimaryKeyConstraint("digest", name=op.f("pk_instances")),
     )
     op.create_index(op.f("ix_instances_sop_uid"), "instances", ["sop_uid"], unique=False)
     op.create_index(op.f("ix_instances_study_id"), "instances", ["study_id"], unique=False)
+    op.create_table(
+        "listings",
+        sa.Column("id", sa.String(), nullable=False),
+        sa.Column("study_id", sa.String(), nullable=False),
+        sa.Column("peer", sa.String(), nullable=False),
+        sa.Column("counts", sa.JSON(), nullable=False),
+        sa.Column("lacking", sa.JSON(), nullable=False),
+        sa.Column("lacking_at", sa.DateTime(), nullable=True),
+        sa.Column("fault", sa.String(), nullable=True),
+        sa.Column("growing", sa.Boolean(), nullable=False),
+        sa.Column("through", sa.Integer(), nullable=False),
+        sa.Column("awaited", sa.Boolean(), nullable=False),
+        sa.Column("due_at", sa.DateTime(), nullable=True),
+        sa.ForeignKeyConstraint(["study_id"], ["studies.id"], name=op.f("fk_listings_study_id")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_listings")),
+        sa.UniqueConstraint("study_id", "peer", name=op.f("uq_listings_study_id_peer")),
+    )
+    op.create_index(op.f("ix_listings_due_at"), "listings", ["due_at"], unique=False)
     op.create_table(
         "search_values",
         sa.Column("id", sa.Integer(), nullable=False),
@@ -213,6 +266,7 @@ def upgrade() -> None:
         sa.Column("number", sa.Integer(), nullable=False),
         sa.Column("status", sa.String(), nullable=False),
         sa.Column("released", sa.Boolean(), nullable=False),
+        sa.Column("withheld", sa.Boolean(), nullable=False),
         sa.Column("model", sa.String(), nullable=False),
         sa.Column("version", sa.Integer(), nullable=False),
         sa.Column("fingerprint", sa.String(), nullable=False),
@@ -239,6 +293,8 @@ def upgrade() -> None:
         sa.Column("files", sa.JSON(), nullable=False),
         sa.Column("state", sa.String(), nullable=False),
         sa.Column("attempts", sa.Integer(), nullable=False),
+        sa.Column("failures", sa.Integer(), nullable=False),
+        sa.Column("down_since", sa.DateTime(), nullable=True),
         sa.Column("error", sa.String(), nullable=True),
         sa.Column("due_at", sa.DateTime(), nullable=True),
         sa.Column("sent_at", sa.DateTime(), nullable=True),
@@ -251,6 +307,7 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name=op.f("pk_deliveries")),
     )
     op.create_index(op.f("ix_deliveries_case_id"), "deliveries", ["case_id"], unique=False)
+    op.create_index(op.f("ix_deliveries_down_since"), "deliveries", ["down_since"], unique=False)
     op.create_index(op.f("ix_deliveries_due_at"), "deliveries", ["due_at"], unique=False)
     op.create_index(
         op.f("ix_deliveries_transaction_uid"), "deliveries", ["transaction_uid"], unique=False

@@ -1,0 +1,36 @@
+"""Whether a fetched instance is what was asked for."""
+
+from pathlib import Path
+
+from sqlalchemy import select
+
+from gateway.dicom.headers import Header
+from gateway.dicom.refusals import OTHER_STUDY, Refused
+from gateway.dicom.studies import Instance
+from gateway.routing.identity import peer_system
+from gateway.settings import Peer
+from gateway.site import Site
+from gateway.store import audit
+from gateway.store.tables import Retrieval, now
+
+
+def admit(site: Site, peer: Peer, header: Header) -> None:
+    """Raises `Refused` unless an open retrieval names it, and under this patient."""
+    who = site.issuers.identify(Instance(header, Path(), "", peer_system(site.settings, peer)))
+    query = select(Retrieval).filter_by(study_uid=header.study_uid)
+    with site.database.read() as session:
+        asked = session.scalars(query.where(Retrieval.open_until > now())).all()
+    named = [row for row in asked if _names(row, header)]
+    if any(row.patient == who.id and row.system in (None, who.system or "") for row in named):
+        return
+    with site.database.write() as session:
+        for row in named:
+            session.get_one(Retrieval, row.id).of_another_patient = True
+        target = named[0].id if named else None
+        audit.record(session, "refuse_unasked", target, actor=f"peer:{peer.name}")
+    raise Refused(OTHER_STUDY, "Of another patient than was asked" if named else "Not asked for")
+
+
+def _names(row: Retrieval, header: Header) -> bool:
+    instances = row.only.get(header.series_uid) if row.only else []
+    return instances is not None and (not instances or header.sop_uid in instances)
