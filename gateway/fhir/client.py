@@ -5,20 +5,18 @@ Sorting and filtering happen here.
 """
 
 import re
-import ssl
 import threading
 import time
 from collections.abc import Collection, Iterable, Iterator
 from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
-from typing import Any
+from functools import partial
 from urllib.parse import quote
 
 import httpx
 
-from gateway import __version__
-from gateway.errors import Outage, Unsupported, UsageError
-from gateway.fhir.auth import Credentials
+from gateway.connecting import SHUT_OUT, Busy, Unreachable, cause, retry_after
+from gateway.errors import Outage, Unsupported
+from gateway.fhir.auth import Credentials, plain_client
 from gateway.fhir.elements import Json
 from gateway.fhir.source import Codes, Needs, owner
 from gateway.settings import Ehr
@@ -46,17 +44,14 @@ class Server:
         self._interval = 1 / settings.requests_per_second
         self._next_turn = 0.0
         self._lock = threading.Lock()
-        options: dict[str, Any] = {
-            "timeout": settings.timeout.total_seconds(),
-            "verify": _tls(settings),
-            "trust_env": False,
-        }
-        auth = None
+        self._tls = settings.tls
+        plain = partial(plain_client, settings.tls, "ehr", settings.timeout.total_seconds())
+        self._http = plain()
+        self._http.headers.update({"Accept": FHIR_JSON})
+        self._http.headers.update(settings.headers)
         if settings.auth:
             scope = " ".join(f"system/{kind}.read" for kind in _SCOPED)
-            auth = Credentials(settings.auth, str(self.base), httpx.Client(**options), scope)
-        headers = {"Accept": FHIR_JSON, "User-Agent": f"OncoGate/{__version__}", **settings.headers}
-        self._http = httpx.Client(auth=auth, headers=headers, **options)
+            self._http.auth = Credentials(settings.auth, "ehr", str(self.base), plain, scope)
 
     def check(self) -> None:
         version = str(self._get("metadata").get("fhirVersion"))
@@ -156,14 +151,14 @@ class Server:
             try:
                 reply = self._http.request(method, target, json=body, headers=headers)
             except (httpx.HTTPError, OSError) as error:
-                outage = Outage(f"the EHR cannot be reached ({_cause(error)})")
+                why = cause(error, self._tls)
+                outage: Outage = Unreachable(f"the EHR cannot be reached ({why})")
                 if isinstance(error, httpx.TimeoutException):
                     break
             else:
                 if reply.is_success or reply.status_code in allow:
                     return reply
-                kind = Unsupported if reply.status_code in (400, 422, 501) else Outage
-                outage = kind(f"the EHR answered {reply.status_code}", _retry_after(reply))
+                outage = _refusal(reply)
                 if reply.status_code not in (429, 502, 503, 504):
                     break
             with self._lock:
@@ -177,27 +172,18 @@ class Server:
             now = time.monotonic()
             pause = self._next_turn - now
             if pause > LONGEST_PAUSE_S:
-                raise Outage("the EHR asked for a pause", pause)
+                raise Unreachable("the EHR asked for a pause", pause)
             self._next_turn = max(self._next_turn, now) + self._interval
         time.sleep(max(pause, 0))
 
 
-def _tls(settings: Ehr) -> ssl.SSLContext:
-    try:
-        context = ssl.create_default_context(cafile=settings.tls.ca_file)
-        if settings.tls.certificate_file:
-            context.load_cert_chain(
-                settings.tls.certificate_file, settings.tls.key_file, password=""
-            )
-    except ssl.SSLError as error:
-        raise UsageError(f"ehr.tls: {error}") from None
-    return context
-
-
-def _cause(error: BaseException) -> str:
-    if match := re.search(r"certificate verify failed[^(]*|alert [a-z ]+", str(error)):
-        return match[0].strip()
-    return type(error).__name__
+def _refusal(reply: httpx.Response) -> Outage:
+    kind: type[Outage] = Busy if reply.is_server_error else Outage
+    if reply.status_code in (400, 422, 501):
+        kind = Unsupported
+    elif reply.status_code in SHUT_OUT:
+        kind = Unreachable
+    return kind(f"the EHR answered {reply.status_code}", retry_after(reply))
 
 
 def _json(reply: httpx.Response) -> Json:
@@ -208,19 +194,6 @@ def _json(reply: httpx.Response) -> Json:
     if not isinstance(content, dict):
         raise Outage("the EHR's answer is not FHIR JSON")
     return content
-
-
-def _retry_after(reply: httpx.Response) -> float:
-    value = reply.headers.get("Retry-After", "")
-    try:
-        seconds = (
-            int(value)
-            if value.isdigit()
-            else parsedate_to_datetime(value).timestamp() - time.time()
-        )
-    except ValueError:
-        return 0
-    return min(max(seconds, 0), 3600)
 
 
 def code_filters(codes: Codes) -> list[dict[str, str]]:

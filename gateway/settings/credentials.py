@@ -65,3 +65,9 @@ class Tls(Section):
     ca_file: File | None = None
     certificate_file: File | None = None
     key_file: File | None = None
+
+    @model_validator(mode="after")
+    def _key_has_its_certificate(self) -> Self:
+        if self.key_file and not self.certificate_file:
+            raise ValueError("key_file needs certificate_file")
+        return self
