@@ -97,6 +97,7 @@ def _lines(route: dict[str, Any]) -> list[str]:
             lines.append(f"  {case['state'].replace('_', ' ').capitalize()}: {case['reason']}")
             continue
         lines.append(f"  Scored by {case['model']}, as {case['anchor']}, in {route['mode']} mode")
+        lines += [f"  {line}" for line in case["series"]]
         for key in ("present", "missing", "assumed", "notes", "awaiting", "send_to"):
             lines += [f"  {key.replace('_', ' ').capitalize()}: {'; '.join(case[key])}"] * bool(
                 case[key]

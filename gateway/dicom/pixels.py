@@ -1,17 +1,202 @@
-"""Pixel decoding. This module is also a pydicom plugin for the JPEG processes that it lacks."""
+"""Stored pixel values, one frame at a time. It is also pydicom's plugin for compressed frames."""
 
-from typing import Any
+import struct
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, BinaryIO
 
+import imagecodecs
 import numpy as np
-from pydicom import Dataset, uid
+from pydicom import Dataset, dcmread, uid
+from pydicom.encaps import generate_frames
 from pydicom.pixels import get_decoder, pixel_array
 
 from inference.geometry import Array
+from inference.windows import MAX_VOXELS
 
-DECODER_DEPENDENCIES = dict.fromkeys(
-    (uid.JPEGLossless, uid.JPEGLosslessSV1, uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K),
-    ("imagecodecs",),
+MAX_FRAMES = 32_768
+MAX_FRAME_PIXELS = 8192 * 8192
+
+NATIVE = (
+    uid.ImplicitVRLittleEndian,
+    uid.ExplicitVRLittleEndian,
+    uid.ExplicitVRBigEndian,
+    uid.DeflatedExplicitVRLittleEndian,
 )
+_JPEG = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
+_JPEG_LS = (uid.JPEGLSLossless, uid.JPEGLSNearLossless)
+_HTJ2K = (uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K)
+_JPEG_2000 = (uid.JPEG2000Lossless, uid.JPEG2000, *_HTJ2K)
+# Those in which the slices of a volume are read.
+TRANSFER_SYNTAXES = (*NATIVE, uid.RLELossless, *_JPEG, *_JPEG_LS, *_JPEG_2000)
+
+# What pydicom cannot decode by itself.
+DECODER_DEPENDENCIES = dict.fromkeys(
+    (uid.JPEGLossless, uid.JPEGLosslessSV1, *_HTJ2K), ("imagecodecs",)
+)
+_CODESTREAM, _END = b"\xff\x4f\xff\x51", b"\xff\xd9"
+# ITU-T T.81 table B.1, and T.87 for JPEG-LS.
+_FRAME_MARKERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
+_CUT_SHORT = "its pixel data is cut short"
+
+
+class Undecodable(ValueError):
+    """The message names the cause, and quotes nothing that could identify a patient."""
+
+
+class Image:
+    """An open file's attributes, and its frames if they are grey."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.attributes = dataset = dcmread(file, stop_before_pixels=True)
+        # A deflated file is read from its inflated copy.
+        self._stream: Any = dataset.buffer or file
+        self._syntax = dataset.file_meta.TransferSyntaxUID
+
+    @property
+    def is_grey(self) -> bool:
+        dataset = self.attributes
+        return dataset.get("SamplesPerPixel") == 1 and dataset.get("BitsAllocated") in (8, 16, 32)
+
+    def frames(self, numbers: Collection[int] | None = None) -> Iterator[tuple[int, Array]]:
+        """Those with these numbers, counted from 1, or all; in the order of the file."""
+        dataset = self.attributes
+        if self._syntax not in TRANSFER_SYNTAXES:
+            raise Undecodable(f"its transfer syntax, {self._syntax.name}, is not read")
+        if not self.is_grey:
+            raise Undecodable("its pixels are not grey values of 8, 16 or 32 bits")
+        count, shape = _size(dataset)
+        wanted = set(range(1, count + 1) if numbers is None else numbers)
+        read = self._plain if self._syntax in NATIVE else self._compressed
+        for number, frame in read(wanted, count, shape):
+            wanted.remove(number)
+            yield number, _significant(frame, dataset, self._syntax)
+            if not wanted:
+                return
+        raise Undecodable(_CUT_SHORT)
+
+    def _pixel_data(self) -> tuple[bytes, int]:
+        """PS3.5 7.1: moves to the value, past any offset table, and gives its VR and length."""
+        order = "<" if self._syntax.is_little_endian else ">"
+        # Some writers do not keep to the VR encoding that they declare.
+        while len(head := self._stream.read(8)) == 8:
+            group, element, length = struct.unpack(f"{order}HHI", head)
+            if head[4:8] in (b"OB\0\0", b"OW\0\0", b"OV\0\0", b"UV\0\0", b"UN\0\0"):
+                length = int.from_bytes(self._stream.read(4), "little" if order == "<" else "big")
+            if (group, element) == (0x7FE0, 0x0010):
+                return head[4:6], length
+            self._stream.seek(length, 1)
+        raise Undecodable("it has no pixel data")
+
+    def _plain(
+        self, wanted: set[int], count: int, shape: tuple[int, int]
+    ) -> Iterator[tuple[int, Array]]:
+        (vr, length), width = self._pixel_data(), self.attributes.BitsAllocated // 8
+        start, size = self._stream.tell(), shape[0] * shape[1] * width
+        if length < count * size:
+            raise Undecodable(_CUT_SHORT)
+        # With a wrong width, each row would begin in the middle of another.
+        if length - count * size >= max(shape[0] * width, 2) and not self._is_padding(
+            start + count * size, length - count * size
+        ):
+            raise Undecodable("it has more pixel data than its rows, columns and frames take")
+        big = not self._syntax.is_little_endian
+        if big and vr == b"OW" and width != 2:
+            raise Undecodable("its big-endian pixels are not 16-bit words")
+        for number in sorted(number for number in wanted if number <= count):
+            self._stream.seek(start + (number - 1) * size)
+            if len(data := self._stream.read(size)) < size:
+                raise Undecodable(_CUT_SHORT)
+            frame = np.frombuffer(data, f"{'>' if big else '<'}u{width}").reshape(shape)
+            yield number, frame.astype(f"u{width}", copy=False)
+
+    def _is_padding(self, start: int, length: int) -> bool:
+        self._stream.seek(start)
+        return length <= 256 or not self._stream.read(min(length, 1 << 20)).strip(b"\0")
+
+    def _compressed(
+        self, wanted: set[int], count: int, shape: tuple[int, int]
+    ) -> Iterator[tuple[int, Array]]:
+        self._pixel_data()
+        width = self.attributes.BitsAllocated // 8
+        for number, data in enumerate(generate_frames(self._stream, number_of_frames=count), 1):
+            if number in wanted and self._syntax == uid.RLELossless:
+                yield number, _run_length(data, shape, width)
+            elif number in wanted:
+                yield number, _decompressed(data, self._syntax, (*shape, 1))
+
+
+def _size(dataset: Dataset) -> tuple[int, tuple[int, int]]:
+    count, rows, columns = int(dataset.get("NumberOfFrames") or 1), dataset.Rows, dataset.Columns
+    if not 0 < count <= MAX_FRAMES:
+        raise Undecodable(f"it states {count:,} frames; the limit is {MAX_FRAMES:,}")
+    if not 0 < rows * columns <= MAX_FRAME_PIXELS:
+        raise Undecodable(
+            f"it states {rows * columns:,} pixels a frame; the limit is {MAX_FRAME_PIXELS:,}"
+        )
+    return count, (rows, columns)
+
+
+def _significant(frame: Array, dataset: Dataset, syntax: str) -> Array:
+    """PS3.5 8.1.1: the other bits may hold anything, and only the dataset tells the sign."""
+    allocated, stored = dataset.BitsAllocated, dataset.BitsStored
+    if not 0 < stored <= allocated or frame.itemsize * 8 > allocated:
+        raise Undecodable("its bit depths contradict each other")
+    kind = f"{'i' if dataset.PixelRepresentation else 'u'}{allocated // 8}"
+    high, frame = dataset.get("HighBit"), frame.astype(kind, copy=False)
+    if stored == allocated:
+        return frame
+    aligned = syntax in (*NATIVE, uid.RLELossless) and high in range(stored, allocated)
+    return frame << (allocated - (high + 1 if aligned else stored)) >> (allocated - stored)
+
+
+def _run_length(data: bytes, shape: tuple[int, int], width: int) -> Array:
+    """PS3.5 G: one PackBits segment for each byte of a pixel, the most significant first."""
+    count, *starts = struct.unpack_from("<16I", data)
+    if count != width:
+        raise Undecodable("its RLE segments do not match its bit depth")
+    size = shape[0] * shape[1]
+    frame = np.zeros(size, f"u{width}")
+    for start, stop in zip(starts[:count], [*starts[1:count], len(data)], strict=True):
+        # An encoder may pad a segment with one more run.
+        segment = imagecodecs.packbits_decode(data[start:stop], out=size + 128)
+        if len(segment) < size:
+            raise Undecodable(_CUT_SHORT)
+        frame <<= 8
+        frame |= np.frombuffer(segment, np.uint8, size)
+    return frame.reshape(shape)
+
+
+def _decompressed(data: bytes, syntax: str, shape: tuple[int, int, int]) -> Array:
+    """A decoder allocates whatever size a stream states, and may fill in what it lacks."""
+    if _END not in data.rstrip(b"\0")[-16:]:
+        raise Undecodable(_CUT_SHORT)
+    decoder: Callable[[bytes], Array]
+    if syntax in _JPEG_2000:
+        data = data[data.index(_CODESTREAM) :]
+        right, bottom, left, top = struct.unpack_from(">4I", data, 8)
+        stated = (bottom - top, right - left, *struct.unpack_from(">H", data, 40))
+        decoder = imagecodecs.jpeg2k_decode
+    else:
+        stated = _jpeg_shape(data)
+        decoder = imagecodecs.jpegls_decode if syntax in _JPEG_LS else imagecodecs.jpeg8_decode
+    if stated != shape:
+        raise Undecodable("its compressed pixels are not of the size that it states")
+    return np.asarray(decoder(data))
+
+
+def _jpeg_shape(data: bytes) -> tuple[int, ...]:
+    at = 2
+    while data[at + 1] not in _FRAME_MARKERS:
+        at += 1 if data[at + 1] == 0xFF else 2 + int.from_bytes(data[at + 2 : at + 4], "big")
+    return struct.unpack_from(">HHB", data, at + 5)
+
+
+def decode(dataset: Dataset, frame: int | None = None) -> Array:
+    """All frames, or the one with this number, counted from 1. They may be in colour."""
+    count, (rows, columns) = _size(dataset)
+    if (voxels := (1 if frame else count) * rows * columns) > MAX_VOXELS:
+        raise Undecodable(f"it states {voxels:,} pixels; the limit is {MAX_VOXELS:,}")
+    return pixel_array(dataset, index=None if frame is None else frame - 1)
 
 
 def is_available(syntax: str) -> bool:
@@ -19,17 +204,10 @@ def is_available(syntax: str) -> bool:
 
 
 def decode_frame(source: bytes, runner: Any) -> bytes:
-    import imagecodecs
-
-    is_jpeg = runner.transfer_syntax in (uid.JPEGLossless, uid.JPEGLosslessSV1)
-    frame = np.asarray((imagecodecs.jpeg8_decode if is_jpeg else imagecodecs.jpeg2k_decode)(source))
+    shape = (runner.rows, runner.columns, runner.samples_per_pixel)
+    frame = _decompressed(source, runner.transfer_syntax, shape)
     runner.set_option("bits_allocated", frame.itemsize * 8)
     return frame.tobytes()
-
-
-def decode(dataset: Dataset, frame: int | None = None) -> Array:
-    """All frames, or the one with this number, counted from 1."""
-    return pixel_array(dataset, index=None if frame is None else frame - 1)
 
 
 for _syntax in DECODER_DEPENDENCIES:

@@ -1,24 +1,31 @@
-"""Stacks a series into a volume, or names the reason why it cannot."""
+"""Makes a volume of a stack of slices, or names the reason why it cannot."""
 
 import hashlib
+import os
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from pydicom import Dataset, dcmread
 
-from gateway.dicom.acquisition import b_value, require_hounsfield
 from gateway.dicom.headers import Plane
-from gateway.dicom.pixels import decode
-from gateway.dicom.slices import MODALITIES, Slice, frame_number, group, instance_uid, slices_of
+from gateway.dicom.intensities import real_values
+from gateway.dicom.pixels import Image, Undecodable
+from gateway.dicom.slices import MODALITIES, frame_number, instance_uid, placed
+from gateway.dicom.splitting import Stack, split
 from gateway.dicom.studies import Instance, Study
 from inference.errors import NotScored, Waiting
 from inference.geometry import Array, as_matrix
 from inference.values import Scan
+from inference.windows import MAX_VOXELS
 
-AIR_HU = -1024
+# Outside these, a header is wrong, and resampling by it would take any amount of memory.
+PIXEL_SPACING_MM = (0.02, 20)
+MAX_POSITION_MM = 100_000
+MAX_TILT_DEGREES = 60
 # Positions are often rounded to 0.1 mm.
 _TOLERANCE_MM = 0.11
+_DECODERS = min(4, os.cpu_count() or 1)
 
 
 def plane_affine(plane: Plane, step: Array | None = None) -> Array:
@@ -33,38 +40,27 @@ def plane_affine(plane: Plane, step: Array | None = None) -> Array:
 
 
 def stack(series: Sequence[Instance]) -> Scan:
+    """The first volume of a series. `routing.choosing` chooses among them all."""
+    stacks, _ = split(series)
+    if not stacks:
+        raise NotScored("the series holds only localizers or pictures")
+    return scan_of(min(stacks, key=lambda one: isinstance(one.fault, NotScored)))
+
+
+def scan_of(stack: Stack) -> Scan:
     """Order and spacing come from positions, never from InstanceNumber or SliceThickness."""
-    images = [instance for instance in series if not instance.header.localizer]
-    slices = [one for instance in images for one in slices_of(instance)]
-    modalities = {MODALITIES[instance.header.sop_class] for instance in images}
-    if len(modalities) > 1:
-        raise NotScored("the series mixes modalities")
+    if stack.fault:
+        raise stack.fault
+    slices = [member.slice for member in stack.members]
     if len({one.frame_of_reference for one in slices}) > 1:
         raise NotScored("the slices of the series lie in different frames of reference")
-    if modalities == {"MR"}:
-        slices = _highest_b_value(slices)
-    planes = [one.plane for one in slices]
-    if len(planes) < 2:
+    if len(slices) < 2:
         raise Waiting("awaiting the rest of the series")
-    grids = np.array([(*p.orientation, *p.spacing, p.rows, p.columns) for p in planes])
-    if np.ptp(grids, axis=0).max() > 1e-3:
-        raise NotScored("the slices of the series differ in direction, spacing or size")
-
-    positions = np.array([plane.position for plane in planes])
-    depths = positions @ plane_affine(planes[0])[:3, 0]
-    order = np.argsort(depths)
-    positions, gaps = positions[order], np.diff(depths[order])
-    if gaps.min() < 0.01:
-        raise NotScored("two slices of the series share a position, as two phases would")
-    if gaps.max() > 1.5 * gaps.min():
-        raise Waiting("slices are missing from the series, or it is unevenly spaced")
-    step = (positions[-1] - positions[0]) / len(gaps)
-    even = positions[0] + np.arange(len(positions))[:, None] * step
-    if np.abs(positions - even).max() > _TOLERANCE_MM:
-        raise NotScored("the slices of the series are unevenly spaced")
-
-    slices = [slices[index] for index in order]
-    header = slices[0].instance.header
+    plane, header = stack.first.plane, stack.first.instance.header
+    if not all(PIXEL_SPACING_MM[0] <= step <= PIXEL_SPACING_MM[1] for step in plane.spacing):
+        raise NotScored(
+            "a pixel spacing of {:g} by {:g} mm is not plausible".format(*plane.spacing)
+        )
     # UIDs and geometry, not bytes: the same slice in another transfer syntax is the same slice.
     content = "".join(f"{one.name}{one.plane}" for one in slices)
     return Scan(
@@ -72,69 +68,76 @@ def stack(series: Sequence[Instance]) -> Scan:
         description=header.description or "unnamed series",
         slices=tuple(one.name for one in slices),
         digest=hashlib.sha256(content.encode()).hexdigest(),
-        rows=planes[0].rows,
-        columns=planes[0].columns,
-        affine=as_matrix(plane_affine(planes[order[0]], step)),
-        modality=modalities.pop(),
+        rows=plane.rows,
+        columns=plane.columns,
+        affine=as_matrix(plane_affine(plane, _step(stack))),
+        modality=stack.modality,
     )
 
 
-def _highest_b_value(slices: list[Slice]) -> list[Slice]:
-    """A diffusion series holds one volume for each b-value; the highest shows a tumour best."""
-    if len({one.plane for one in slices}) == len(slices):
-        return slices
-    b_values = [b_value(one) for one in slices]
-    if None in b_values:
-        return slices
-    highest = max(b or 0 for b in b_values)
-    kept = [one for one, b in zip(slices, b_values, strict=True) if b == highest]
-    if {one.plane for one in kept} != {one.plane for one in slices}:
-        raise Waiting("slices are missing from the series at its highest b-value")
-    return kept
+def _step(stack: Stack) -> Array:
+    positions = np.array([member.slice.plane.position for member in stack.members])
+    if np.abs(positions).max() > MAX_POSITION_MM:
+        raise NotScored("the positions of the slices are not plausible")
+    gaps = np.diff([member.depth for member in stack.members])
+    if gaps.max() > 1.5 * gaps.min():
+        raise Waiting(
+            "slices are missing from the series, or it is unevenly spaced: "
+            f"they lie {gaps.min():.4g} to {gaps.max():.4g} mm apart"
+        )
+    step = (positions[-1] - positions[0]) / len(gaps)
+    even = positions[0] + np.arange(len(positions))[:, None] * step
+    if np.abs(positions - even).max() > _TOLERANCE_MM:
+        raise NotScored("the slices of the series are unevenly spaced")
+    if gaps.mean() < np.linalg.norm(step) * np.cos(np.radians(MAX_TILT_DEGREES)):
+        raise NotScored("the slices of the series lie beside each other, not in a stack")
+    if _is_thinned(stack, gaps.mean()):
+        raise Waiting("slices are missing from the series, between every two that have come")
+    return step
+
+
+def _is_thinned(stack: Stack, spacing: float) -> bool:
+    """Every second slice is evenly spaced too. Stated spacing and numbers must both tell."""
+    stated = stack.agreed(lambda taken: taken.stated_spacing_mm)
+    if not stated or not 1.5 < (stride := spacing / abs(stated)) < 1000:
+        return False
+    steps = np.abs(np.diff([member.taken.number or 0 for member in stack.members]))
+    return bool(np.allclose(steps, stride, rtol=0.01))
 
 
 def read_slices(study: Study | None, names: Sequence[str]) -> Array:
     """Each slice with its own rescale. CT is in Hounsfield units, with padding as air."""
     if study is None or not set(map(instance_uid, names)) <= set(study.instances):
         raise Waiting("a slice of the series is no longer there")
-    by_instance = defaultdict(list)
-    for name in names:
-        by_instance[instance_uid(name)].append(name)
-    read: dict[str, Array] = {}
-    for uid, wanted in by_instance.items():
-        frames = _values(study.instances[uid], [frame_number(name) for name in wanted])
-        read.update(zip(wanted, frames, strict=True))
-    return np.stack([read[name] for name in names])
+    places = defaultdict[str, dict[int | None, list[int]]](lambda: defaultdict(list))
+    for index, name in enumerate(names):
+        places[instance_uid(name)][frame_number(name)].append(index)
+    first = placed(study.instances[instance_uid(names[0])])
+    if not first:
+        raise Waiting("a slice of the series is no longer there")
+    shape = (len(names), first[0].plane.rows, first[0].plane.columns)
+    if (count := shape[0] * shape[1] * shape[2]) > MAX_VOXELS:
+        raise NotScored(f"the series has {count:,} voxels to read; the limit is {MAX_VOXELS:,}")
+    voxels = np.empty(shape, np.float32)
+    with ThreadPoolExecutor(_DECODERS) as pool:
+        list(pool.map(lambda uid: _read(study.instances[uid], places[uid], voxels), places))
+    return voxels
 
 
-def _values(instance: Instance, frames: list[int | None]) -> list[Array]:
+def _read(instance: Instance, places: dict[int | None, list[int]], into: Array) -> None:
     is_ct = MODALITIES.get(instance.header.sop_class) == "CT"
     with instance.path.open("rb") as file:
         try:
-            dataset = dcmread(file)
-            return [_rescaled(dataset, frame, is_ct) for frame in frames]
-        except NotScored:
+            image, classic = Image(file), None in places
+            if classic and int(image.attributes.get("NumberOfFrames") or 1) != 1:
+                raise Undecodable("it has several frames, and one position")
+            for number, stored in image.frames([frame or 1 for frame in places]):
+                if stored.shape != into.shape[1:]:
+                    raise Undecodable("it is not of the size of the others")
+                frame = None if classic else number
+                into[places[frame]] = real_values(stored, image.attributes, frame, is_ct)
+        except (NotScored, MemoryError):
             raise
-        except Exception:
-            problem = f"slice {instance.header.sop_uid} is damaged, undecodable or has no rescale"
-            raise NotScored(problem) from None
-
-
-def _rescaled(dataset: Dataset, frame: int | None, is_ct: bool) -> Array:
-    stored = decode(dataset, frame).reshape(dataset.Rows, dataset.Columns)
-    rescale = group(dataset, frame, "PixelValueTransformationSequence")
-    if is_ct:
-        require_hounsfield(dataset, frame)
-        voxels = stored * np.float32(float(rescale.RescaleSlope))
-        voxels += np.float32(float(rescale.RescaleIntercept))
-    else:
-        voxels = stored.astype(np.float32)
-        if dataset.PhotometricInterpretation == "MONOCHROME1":
-            # With no unit to go by, signal is what is shown bright.
-            voxels = (-1 if dataset.PixelRepresentation else 2**dataset.BitsStored - 1) - voxels
-        voxels *= float(rescale.get("RescaleSlope") or 1)
-        voxels += float(rescale.get("RescaleIntercept") or 0)
-    if isinstance(padding := dataset.get("PixelPaddingValue"), int):
-        # Scanners write it as US even when the pixels are signed.
-        voxels[stored == np.array(padding).astype(stored.dtype)] = AIR_HU if is_ct else 0
-    return voxels.astype(np.float32)
+        except Exception as error:
+            why = error if isinstance(error, Undecodable) else "it is damaged"
+            raise NotScored(f"slice {instance.header.sop_uid} cannot be decoded: {why}") from None

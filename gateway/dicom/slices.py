@@ -10,7 +10,9 @@ from functools import lru_cache
 from pydicom import Dataset, dcmread, uid
 
 from gateway.dicom.headers import Plane, plane_of, text
+from gateway.dicom.pixels import MAX_FRAMES
 from gateway.dicom.studies import Instance
+from gateway.settings.series import Orientation
 from inference.errors import NotScored
 
 ENHANCED: dict[str, str] = {
@@ -41,7 +43,18 @@ class Slice:
 
     @property
     def axial(self) -> bool:
-        return abs(self.plane.orientation[2]) + abs(self.plane.orientation[5]) < 0.7
+        return self.orientation == "axial"
+
+    @property
+    def orientation(self) -> Orientation:
+        """Oblique if its normal is more than 37 degrees from every axis of the patient."""
+        a, b, c, d, e, f = self.plane.orientation
+        normal: dict[Orientation, float] = {
+            "sagittal": b * f - c * e,
+            "coronal": c * d - a * f,
+            "axial": a * e - b * d,
+        }
+        return next((name for name, part in normal.items() if abs(part) > 0.8), "oblique")
 
 
 def instance_uid(name: str) -> str:
@@ -76,13 +89,18 @@ def placed(instance: Instance) -> tuple[Slice, ...]:
 def group(dataset: Dataset, frame: int | None, keyword: str) -> Dataset:
     """A frame's functional group (PS3.3 C.7.6.16), or else the dataset, where a classic image has
     the same attributes."""
+    return next(iter(items(dataset, frame, keyword)), dataset)
+
+
+def items(dataset: Dataset, frame: int | None, keyword: str) -> Sequence[Dataset]:
+    """All of a frame's functional group."""
     if frame is None:
-        return dataset
+        return ()
     own = dataset.PerFrameFunctionalGroupsSequence[frame - 1]
     for groups in (own, *(dataset.get("SharedFunctionalGroupsSequence") or ())):
-        if items := groups.get(keyword):
-            return items[0]
-    return dataset
+        if found := groups.get(keyword):
+            return found
+    return ()
 
 
 def geometry(dataset: Dataset, frame: int) -> Dataset:
@@ -129,7 +147,11 @@ def _frames(instance: Instance) -> tuple[Slice, ...] | str:
 
 
 def _read_frames(instance: Instance, dataset: Dataset) -> tuple[Slice, ...] | str:
-    numbers = list(range(1, int(dataset.NumberOfFrames) + 1))
+    if (count := int(dataset.NumberOfFrames)) > MAX_FRAMES:
+        return f"{instance.header.sop_uid} states {count:,} frames; the limit is {MAX_FRAMES:,}"
+    if count != len(dataset.PerFrameFunctionalGroupsSequence):
+        raise ValueError("it describes another number of frames")
+    numbers = list(range(1, count + 1))
     if MODALITIES[instance.header.sop_class] == "US":
         # Doppler and elastography frames share the positions of the B-mode frames.
         kinds = [text(group(dataset, n, "ImageDataTypeSequence"), "DataType") for n in numbers]

@@ -7,20 +7,38 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import BinaryIO
 
-from pydicom import Dataset, dcmread
+import numpy as np
+from pydicom import DataElement, Dataset, dcmread
 from pydicom.errors import InvalidDicomError
 from pydicom.uid import MediaStorageDirectoryStorage
 
 from gateway.dicom import links, slide_files
 from gateway.dicom.frames import pixel_digest, read_attributes
 from gateway.dicom.headers import Header, read_header, text
-from gateway.dicom.pixels import decode
+from gateway.dicom.pixels import Image, decode
 from gateway.errors import UsageError
 from gateway.logs import log
 
 # What a result can depend on. A PACS may rewrite anything else between two sendings.
-_MEANINGFUL = ("RescaleSlope", "RescaleIntercept", "ContentSequence", "SegmentSequence")
+_MEANINGFUL = (
+    "RescaleSlope",
+    "RescaleIntercept",
+    "ModalityLUTSequence",
+    "PixelPaddingValue",
+    "PixelPaddingRangeLimit",
+    "EchoTime",
+    "DiffusionBValue",
+    "SharedFunctionalGroupsSequence",
+    "PerFrameFunctionalGroupsSequence",
+    "ContentSequence",
+    "SegmentSequence",
+    "GraphicAnnotationSequence",
+    "StructureSetROISequence",
+    "ROIContourSequence",
+    "RTROIObservationsSequence",
+)
 
 
 @dataclass(frozen=True)
@@ -81,36 +99,77 @@ def assemble(
     uid: str, arrived: Sequence[Instance], identify: Callable[[Instance], Identity]
 ) -> Study:
     """`arrived` is in order of arrival. A resend under another patient replaces what came
-    before."""
-    rejected = {sop_uid for instance in arrived for sop_uid in instance.header.rejects}
-    versions = defaultdict(list)
+    before, even if that was rejected."""
+    versions, rejected = (
+        defaultdict[str, list[Instance]](list),
+        defaultdict[str, set[Identity]](set),
+    )
     for instance in arrived:
-        if not (instance.header.rejects or instance.header.sop_uid in rejected):
+        for sop_uid in instance.header.rejects:
+            # A note may name the patient otherwise than the images that it rejects.
+            named, sent = identify(instance), [*map(identify, versions.get(sop_uid, ()))]
+            rejected[sop_uid] |= {named} if named in sent else {named, *sent}
+        if not instance.header.rejects:
             versions[instance.header.sop_uid].append(instance)
     current: dict[str, Instance] = {}
     clashes: list[str] = []
     for sop_uid, (*earlier, last) in sorted(versions.items()):
+        if sop_uid in rejected and identify(last) in rejected[sop_uid]:
+            continue
         current[sop_uid] = last
         rivals = [i for i in earlier if identify(i) == identify(last)]
-        if any(_meaning(rival) != _meaning(last) for rival in rivals):
+        if not all(same_content(rival, last) for rival in rivals):
             clashes += sorted(instance.digest for instance in (*rivals, last))
     return Study(uid, frozenset(map(identify, current.values())), current, tuple(clashes))
 
 
+def same_content(one: Instance, other: Instance) -> bool:
+    """True of one instance in two transfer syntaxes, or with corrected demographics."""
+    return _meaning(one) == _meaning(other)
+
+
 @lru_cache(maxsize=4096)
 def _meaning(instance: Instance) -> tuple[object, ...]:
-    """Equal for one instance in two transfer syntaxes, or with corrected demographics."""
     if instance.header.modality == "SM":
         return _slide_meaning(instance)
     with instance.path.open("rb") as file:
         try:
-            dataset = dcmread(file)
-            pixels = decode(dataset).astype("f4").tobytes() if "PixelData" in dataset else b""
-            described = [dataset[k].to_json_dict(None, 0) for k in _MEANINGFUL if k in dataset]
+            content = _content(file)
         except Exception:
             return (instance.digest,)
     header = instance.header
-    return header.series_uid, header.plane, hashlib.sha256(pixels).digest(), described
+    return header.sop_class, header.series_uid, header.frame_of_reference, header.plane, content
+
+
+def _content(file: BinaryIO) -> bytes:
+    image = Image(file)
+    dataset = image.attributes
+    order = ">" if dataset.original_encoding[1] is False else "<"
+    described = [_canonical(dataset[key], order) for key in _MEANINGFUL if key in dataset]
+    inverted = text(dataset, "PhotometricInterpretation") == "MONOCHROME1"
+    digest = hashlib.sha256(repr((inverted, [one for one in described if one])).encode())
+    if image.is_grey:
+        for _, frame in image.frames():
+            digest.update(frame.astype(np.int32).tobytes())
+    elif "Rows" in dataset:
+        file.seek(0)
+        digest.update(decode(dcmread(file)).tobytes())
+    return digest.digest()
+
+
+def _canonical(element: DataElement, byte_order: str) -> object:
+    """The same in every transfer syntax. Without VRs, a private element's value is not."""
+    if element.is_empty or element.is_private or element.tag.element == 0:
+        return None
+    if element.VR == "SQ":
+        inner = ([_canonical(child, byte_order) for child in item] for item in element.value)
+        return int(element.tag), [[one for one in item if one] for item in inner]
+    found = element.value if element.VM > 1 else [element.value]
+    if element.VR == "OW":
+        found = np.frombuffer(element.value, f"{byte_order}u2").tolist()
+    if element.VR in ("US", "SS", "OW"):
+        return int(element.tag), [number % 2**16 for number in found]
+    return int(element.tag), [float(v) if isinstance(v, float) else str(v) for v in found]
 
 
 def _slide_meaning(instance: Instance) -> tuple[object, ...]:

@@ -5,6 +5,7 @@ from sqlalchemy import select
 from gateway.errors import Outage, UsageError
 from gateway.routing import gathering, rules, views
 from gateway.routing.cases import Verdict, judge
+from gateway.routing.choosing import is_about_the_choice
 from gateway.routing.deciding import Scorable
 from gateway.routing.views import Row
 from gateway.settings import Route
@@ -64,7 +65,11 @@ def _case(route: Route, verdict: Verdict) -> Row:
         "present": list(basis.modalities),
         "missing": [*basis.missing_modalities, *basis.missing],
         "assumed": list(basis.assumed),
-        "notes": list(basis.notes),
+        "series": [
+            *(f"{used.label}: {used.value}" for used in basis.used if used.name == "scan"),
+            *filter(is_about_the_choice, basis.notes),
+        ],
+        "notes": [note for note in basis.notes if not is_about_the_choice(note)],
         "awaiting": list(decision.awaiting),
         "send_to": list(route.send_to) if route.mode == "live" else [],
     }

@@ -14,6 +14,7 @@ from gateway.fhir.catalogue import Catalogue
 from gateway.fhir.chart import Chart
 from gateway.fhir.record import Record
 from gateway.routing import identity, imaging, inputs, lesions
+from gateway.routing.choosing import is_about_the_choice
 from gateway.routing.history import EPISODE_DAYS, SOME_TIME, Belongs, History
 from gateway.routing.lesions import Lesions
 from gateway.routing.outlining import Outliner
@@ -82,6 +83,7 @@ class Join:
                 released,
                 from_record,
                 outliner,
+                series_rules,
             )
             for organ in anchor.organs
         }
@@ -120,9 +122,11 @@ class _OrganJoin:
         released: Collection[str],
         from_record: bool,
         outliner: Outliner | None,
+        series_rules: Sequence[SeriesRule],
     ) -> None:
         record, catalogue = history.chart.record, history.chart.catalogue
         self.history, self._who, self._patient = history, who, record.patient
+        self._rules = series_rules
         self.trusted: list[Study] = []
         self.candidates: list[Candidate] = []
         scans, slides = [], []
@@ -169,14 +173,14 @@ class _OrganJoin:
         seen = candidate.seen.on(side) if side else candidate.seen
         scan, marks, left_out = None, seen.marks, list[str]()
         if study and manifest.step(Segment):
-            scan, marks, left_out = marked_scan(study, seen)
+            scan, marks, left_out = marked_scan(study, seen, self._rules)
         elif study and manifest.segmenter:
-            scan = main_scan(study)
+            scan, left_out = main_scan(study, self._rules)
         slides: list[Slide] = []
         for branch in manifest.fusion.branches.values() if manifest.fusion else ():
             # A scan from a year before the anchor no longer shows this tumour.
             if branch.kind == "volume" and study and study.images and study.date == candidate.day:
-                scan, passed_over = imaging.scan_for(study, branch.volume, seen)
+                scan, passed_over = imaging.scan_for(study, branch.volume, seen, self._rules)
                 left_out += passed_over
             elif branch.kind == "slides":
                 slides, passed_over = imaging.slides_for(
@@ -213,8 +217,10 @@ class _OrganJoin:
     def _outlined(self, scan: Candidate, study: Study, outliner: Outliner) -> Candidate:
         manifest = outliner.model.manifest
         try:
-            result = outliner.run(self.evidence(scan, manifest), study)
+            evidence = self.evidence(scan, manifest)
+            result = outliner.run(evidence, study)
             seen = lesions.with_model(scan.seen, result, study, self.history.chart.catalogue)
+            seen = replace(seen, notes=[*seen.notes, *filter(is_about_the_choice, evidence.notes)])
         except (NotScored, Waiting) as why:
             seen = replace(
                 scan.seen, notes=[*scan.seen.notes, f"{manifest.name} outlined nothing: {why}"]

@@ -48,7 +48,7 @@ class Outliner:
         """Raises a `Refusal` if the segmenter must not, or cannot, take this study."""
         plan(self.model.manifest, evidence)
         names = evidence.scan.slices if evidence.scan else ()
-        slices = [study.instances[instance_uid(name)].digest for name in names]
+        slices = [(name, study.instances[instance_uid(name)].digest) for name in names]
         key = hashlib.sha256(repr((self.model.digest, slices)).encode()).hexdigest()
         return self.cache(
             key,

@@ -1,5 +1,6 @@
 """Reading MR, enhanced and ultrasound series, and choosing one of a study's."""
 
+import re
 import subprocess
 
 import numpy as np
@@ -36,12 +37,13 @@ def kind(modality, weighting=None, around="lesion_or_centre", **more):
 
 
 def choose(study, *kinds, organ="prostate"):
-    """The scan, the centre of its region, and the notes."""
+    """The scan, the centre of its region, and the notes on faults."""
     spec, seen = VolumeSpec(series=kinds), lesions.find(study, organ, CATALOGUE)
     scan, notes = scan_for(study, spec, seen)
     evidence = Evidence(
         anchor=Anchor(organ=organ), scan=scan, marks=seen.marks, outlines=seen.outlines
     )
+    notes = [n for n in notes if not (scan and re.search("chosen|and the model takes [A-Z]", n))]
     return scan, volumes.centre(spec, evidence), " ".join(notes)
 
 
@@ -256,6 +258,6 @@ def test_files_that_are_gone_give_a_note(tmp_path):
 def test_the_ct_segmenters_take_neither_mr_nor_ultrasound(tmp_path, make):
     phantom = make(PATIENT, TUMOUR, GRID)
     study = study_of(tmp_path, [*phantom.slices, phantoms.mark(phantom, AT)])
-    assert main_scan(study) is None
+    assert main_scan(study)[0] is None
     with pytest.raises(NotScored, match="the series is not CT"):
         marked_scan(study, lesions.find(study, "lung", CATALOGUE))

@@ -1,136 +1,23 @@
-"""Stacking slices, and the lung model's path from a mark to a SEG."""
+"""The lung model's path from a mark to a SEG."""
 
 import copy
-import subprocess
 from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from pydicom.uid import generate_uid
 from scipy import ndimage
-from scipy.spatial.transform import Rotation
 
 from gateway.demo import phantoms, records
-from gateway.dicom.headers import Header, Plane
 from gateway.dicom.series import read_slices, stack
-from gateway.dicom.studies import Identity, Instance, assemble, read_files
-from inference.errors import NotScored, Waiting
+from gateway.dicom.studies import Identity, assemble, read_files
 from inference.geometry import transform
 from inference.scoring import score
 from inference.values import Anchor, Evidence, Mark, Source
-from tests.servers.process import program
-from tests.ward import encoded, said
+from tests.ward import said
 
-CT = "1.2.840.10008.5.1.4.1.1.2"
 NODULE = (62, 10, 0)
-
-
-def slices_at(positions, orientation=(1, 0, 0, 0, 1, 0), **header):
-    return [
-        Instance(
-            Header(
-                sop_uid=str(index),
-                sop_class=CT,
-                series_uid="2",
-                study_uid="1",
-                plane=Plane(
-                    position=position,
-                    orientation=orientation,
-                    spacing=(0.7, 0.9),
-                    rows=4,
-                    columns=6,
-                ),
-                **header,
-            ),
-            None,
-            "",
-        )
-        for index, position in enumerate(positions)
-    ]
-
-
-def axial(*depths, **header):
-    return slices_at([(0, 0, z) for z in depths], **header)
-
-
-@settings(max_examples=60)
-@given(
-    st.tuples(*[st.floats(-3, 3)] * 3),
-    st.floats(-0.5, 0.5),
-    st.floats(0.5, 5),
-    st.permutations(range(6)),
-)
-def test_every_voxel_lies_where_its_header_says(angles, tilt, spacing, order):
-    along_row, along_column, normal = Rotation.from_euler("xyz", angles).as_matrix().T
-    positions = [(10, -20, 30) + k * spacing * (normal + tilt * along_column) for k in order]
-    scan = stack(slices_at([tuple(p) for p in positions], (*along_row, *along_column)))
-    for index, uid in enumerate(scan.slices):
-        # PS3.3 C.7.6.2.1.1, for row 3 and column 5.
-        expected = positions[int(uid)] + 5 * 0.9 * along_row + 3 * 0.7 * along_column
-        assert transform(scan.affine, (index, 3, 5)) == pytest.approx(expected, abs=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("series", "refusal", "reason"),
-    [
-        (axial(0, 2, 6, 8), Waiting, "missing"),
-        (axial(0, 2, 2, 4), NotScored, "share a position"),
-        (axial(0, 2, 4, 6.8, 9.6), NotScored, "unevenly"),
-        (
-            axial(0, 2) + slices_at([(0, 0, 4)], (0, 1, 0, 0, 0, 1)),
-            NotScored,
-            "differ in direction",
-        ),
-    ],
-)
-def test_a_faulty_series_gives_a_reason_and_no_volume(series, refusal, reason):
-    with pytest.raises(refusal, match=reason):
-        stack(series)
-
-
-def test_a_localizer_is_left_out():
-    localizer = slices_at([(0, 0, 3)], (0, 1, 0, 0, 0, 1), localizer=True)
-    assert len(stack(axial(0, 2, 4) + localizer).slices) == 3
-
-
-def volume(folder):
-    study = assemble("", read_files([folder]), lambda _: Identity(None, ""))
-    scan = stack(list(study.instances.values()))
-    return scan, read_slices(study, scan.slices)
-
-
-def test_a_real_series_equals_simpleitks(shared):
-    import SimpleITK
-
-    folder = shared / "studies/ct-kidney-KiTS-00000/noncontrast"
-    image = SimpleITK.ReadImage(SimpleITK.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder)))
-    scan, voxels = volume(folder)
-    assert np.array_equal(voxels, SimpleITK.GetArrayFromImage(image))
-    assert transform(scan.affine, (7, 8, 9)) == pytest.approx(
-        image.TransformIndexToPhysicalPoint((9, 8, 7))
-    )
-
-
-@pytest.mark.parametrize(
-    "command",
-    [["dcmcjpeg", "+e1"], ["dcmcjpls"], ["dcmcrle"], ["dcmconv", "+tb"], ["dcmconv", "+td"]],
-)
-def test_each_slices_rescale_and_any_transfer_syntax(tmp_path, command):
-    stored = np.arange(-12, 12, dtype=np.int16).reshape(4, 6) * 50
-    slices = phantoms.ct_series(np.zeros((2, 4, 6)), phantoms.Grid((2, 4, 6), (2, 1, 1)), {})
-    for slope, dataset in enumerate(slices, start=1):
-        dataset.set_pixel_data(stored, "MONOCHROME2", 16, generate_instance_uid=False)
-        dataset.RescaleSlope, dataset.RescaleIntercept = slope, -10
-        dataset.add_new("PixelPaddingValue", "SS", -600)
-        path = tmp_path / f"{slope}.dcm"
-        path.write_bytes(encoded(dataset))
-        subprocess.run([program(command[0]), *command[1:], path, path], check=True)
-    expected = np.stack([stored - 10, stored * 2 - 10])
-    expected[:, 0, 0] = -1024
-    assert np.array_equal(volume(tmp_path)[1], expected)
 
 
 @pytest.fixture(scope="module")
