@@ -1,5 +1,6 @@
 """One revision of a case as it goes out: its identifiers, status and wording."""
 
+import re
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from inference.values import (
 Status = Literal["preliminary", "final", "amended", "entered-in-error"]
 WITHDRAWN: Status = "entered-in-error"
 NOTICE = "Decision support for research use. Not verified by a clinician."
+# The notes of a finding whose mask came out empty.
+_NOTHING_FOUND = ("No nodule was found at this mark", "None was found")
 _NAMESPACE = uuid.UUID("6f0d1b0e-5c53-4b0a-9d51-7a3c0e6c2f94")
 
 
@@ -31,6 +34,10 @@ def derived_id(*parts: object) -> uuid.UUID:
 def derived_uid(*parts: object) -> str:
     """A UID under the arc for UUIDs (PS3.5 B.2), the same for the same parts."""
     return f"2.25.{derived_id(*parts).int}"
+
+
+def device_uid(model: str, version: int | str) -> str:
+    return derived_uid("device", model, int(version))
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,19 @@ class Edition:
 
     @property
     def device_uid(self) -> str:
-        return derived_uid("device", self.result.model, self.result.version)
+        return device_uid(self.result.model, self.result.version)
+
+    @property
+    def algorithms(self) -> list[tuple[str, str]]:
+        """The name and version of the model, then of any segmenter whose outline it used."""
+        cited = (s for used in self.result.basis.used for s in used.sources if s.kind == "model")
+        ahead = (source.reference.rpartition(" version ")[::2] for source in cited)
+        return [(self.result.model, str(self.result.version)), *dict.fromkeys(ahead)]
+
+    @property
+    def withdrawal(self) -> str:
+        mapped = any(finding.saliency or finding.attention for finding in self.result.findings)
+        return f"Do not use the earlier result{', or its heat maps' * mapped}: {self.reason}"
 
     def uid(self, of: str) -> str:
         return derived_uid(self.case, self.revision, of)
@@ -62,11 +81,7 @@ class Edition:
         """What every rendering says besides its numbers, as (heading, text)."""
         basis = self.result.basis
         if self.withdrawn:
-            mapped = any(finding.saliency or finding.attention for finding in self.result.findings)
-            yield (
-                "Withdrawn",
-                f"Do not use the earlier result{', or its heat maps' * mapped}: {self.reason}",
-            )
+            yield "Withdrawn", self.withdrawal
         else:
             for finding in self.result.findings:
                 yield "Result", summary(self.result, finding)
@@ -92,8 +107,21 @@ class Edition:
 
 
 def lesion(result: Result, finding: Finding) -> str:
+    """Its name in every rendering. Lesions that would share one are numbered."""
     kind = None if finding.kind == "organ" else finding.kind
-    return " ".join(filter(None, (finding.side, result.basis.anchor.organ, kind))).capitalize()
+    name = " ".join(filter(None, (finding.side, result.basis.anchor.organ, kind))).capitalize()
+    alike = [f.key for f in result.findings if (f.side, f.kind) == (finding.side, finding.kind)]
+    return f"{name} {alike.index(finding.key) + 1}" if len(alike) > 1 else name
+
+
+def is_negative(finding: Finding) -> bool:
+    """The model looked and found nothing, as against a lesion that it could not measure."""
+    return finding.note in _NOTHING_FOUND
+
+
+def one_line(text: str) -> str:
+    """Text from a record or an operator may hold control characters, which DICOM's may not."""
+    return " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", " ", text).split())
 
 
 def span(months: int) -> str:
@@ -111,14 +139,24 @@ def percent(probability: float) -> float:
 
 
 def summary(result: Result, finding: Finding) -> str:
-    parts = [lesion(result, finding)]
-    if finding.long_axis_mm is not None:
-        parts[0] += f", long axis {finding.long_axis_mm:.1f} mm"
-    if finding.volume_ml is not None:
-        parts[0] += f", volume {finding.volume_ml:.3g} ml"
-    for _, same in groupby(finding.predictions, lambda prediction: prediction.outcome):
-        parts.append(in_words(result, list(same)))
+    parts = [", ".join([lesion(result, finding), *sizes(finding)])]
+    parts += [in_words(result, same) for same in by_outcome(finding)]
     return ". ".join(filter(None, (*parts, finding.note)))
+
+
+def sizes(finding: Finding) -> Iterator[str]:
+    if finding.long_axis_mm is not None:
+        yield f"long axis {finding.long_axis_mm:.1f} mm"
+    if finding.volume_ml is not None:
+        yield f"volume {float(f'{finding.volume_ml:.3g}'):g} ml"
+
+
+def by_outcome(finding: Finding) -> list[list[Prediction]]:
+    return [[*same] for _, same in groupby(finding.predictions, lambda each: each.outcome)]
+
+
+def points(count: int) -> str:
+    return f"{count} point{'s' * (count != 1)}"
 
 
 def in_words(result: Result, predictions: list[Prediction]) -> str:
@@ -126,7 +164,7 @@ def in_words(result: Result, predictions: list[Prediction]) -> str:
     last = predictions[-1]
     risks = ", ".join(_risk(p) for p in predictions if p.probability is not None)
     figures = [
-        None if last.points is None else f"{last.points} point{'s' * (last.points != 1)}",
+        None if last.points is None else points(last.points),
         risks + (f", counted from {last.origin}" if last.months else ""),
         last.group and f"{last.group} risk group",
     ]
@@ -134,13 +172,13 @@ def in_words(result: Result, predictions: list[Prediction]) -> str:
 
 
 def _risk(prediction: Prediction) -> str:
-    text = _share(prediction.probability or 0)
+    text = share(prediction.probability or 0)
     if prediction.interval:
-        text += " (95% interval {} to {})".format(*map(_share, prediction.interval))
+        text += " (95% interval {} to {})".format(*map(share, prediction.interval))
     return text + (f" within {span(prediction.months)}" if prediction.months else "")
 
 
-def _share(probability: float) -> str:
+def share(probability: float) -> str:
     if probability >= 0.9995:
         return "over 99.9%"
     return "under 0.1%" if probability < 0.0005 else f"{probability:.1%}"
@@ -148,24 +186,33 @@ def _share(probability: float) -> str:
 
 def classes(classification: Classification) -> str:
     ranked = sorted(classification.probabilities.items(), key=lambda pair: -pair[1])
-    shares = ", ".join(f"{name.replace('_', ' ')} {_share(share)}" for name, share in ranked)
+    shares = ", ".join(f"{name.replace('_', ' ')} {share(part)}" for name, part in ranked)
     return f"{classification.label}: {shares}"
 
 
 def _explained(explanation: Explanation) -> str:
-    start = f"{explanation.reference} has {_share(explanation.reference_risk)} at the last horizon"
+    start = f"{explanation.reference} has {share(explanation.reference_risk)} at the last horizon"
     return f"{start}. Change in percentage points: {_changes(explanation.contributions)}"
 
 
 def _changes(contributions: Sequence[Contribution]) -> str:
     ranked = sorted(contributions, key=lambda c: -abs(c.change))
-    return ", ".join(f"{c.label} {round(c.change * 100, 1) + 0:+.1f}" for c in ranked)
+    return ", ".join(f"{c.label} {signed(c.change)}" for c in ranked)
+
+
+def signed(change: float) -> str:
+    """In percentage points."""
+    return f"{round(change * 100, 1) + 0:+.1f}"
+
+
+def stated(used: Used) -> str:
+    value = used.value.replace("_", " ") if isinstance(used.value, str) else f"{used.value:g}"
+    unit = {"a": "years", "1": None}.get(used.unit or "", used.unit)
+    return " ".join(filter(None, (f"{used.label}: {value}", unit)))
 
 
 def _used(used: Used) -> str:
-    value = used.value.replace("_", " ") if isinstance(used.value, str) else f"{used.value:g}"
-    unit = {"a": "years", "1": None}.get(used.unit or "", used.unit)
-    text = " ".join(filter(None, (f"{used.label}: {value}", unit)))
+    text = stated(used)
     sources = "; ".join(map(cite, used.sources))
     return ", ".join(filter(None, (text, used.reading))) + (f" ({sources})" if sources else "")
 

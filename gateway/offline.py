@@ -26,6 +26,7 @@ from gateway.routing.identity import Issuers
 from gateway.routing.join import Join
 from gateway.routing.outlining import Outliner
 from gateway.settings import Route, Settings, Vocabulary
+from gateway.settings.series import SeriesRule
 from gateway.store.tables import now
 from inference.errors import Held, NotScored, Refusal
 from inference.manifest import Declaration
@@ -33,7 +34,15 @@ from inference.repository import Model
 from inference.runtimes import Runtime
 from inference.scoring import score
 
-OUTPUTS = ("result.json", "risk-assessments.json", "sr.dcm", "seg.dcm")
+OUTPUTS = (
+    "result.json",
+    "risk-assessments.json",
+    "sr.dcm",
+    "seg.dcm",
+    "summary.pdf",
+    "summary-image.dcm",
+    "summary-pdf.dcm",
+)
 _MAPS = re.compile(r"(saliency|(attention|slide)-\d+)\.dcm")
 
 
@@ -45,6 +54,7 @@ class Desk:
     system: str | None
     issuers: Issuers | None
     outliner: Outliner | None = None
+    series_rules: Sequence[SeriesRule] = ()
 
     @classmethod
     def of(
@@ -91,9 +101,9 @@ class Desk:
         matched: Sequence[str],
         from_record: bool,
     ) -> Join:
-        catalogue, outliner = self.catalogue, self.outliner
+        catalogue, outliner, rules = self.catalogue, self.outliner, self.series_rules
         return Join(
-            model.anchor, who, record, catalogue, studies, matched, (), from_record, outliner
+            model.anchor, who, record, catalogue, studies, matched, (), from_record, outliner, rules
         )
 
 
@@ -119,13 +129,16 @@ def score_files(
     # The same evidence gives the same UIDs, so that a rerun adds no second copy to an archive.
     case = derived_id("score", decision.fingerprint, model.digest).hex
     edition = Edition(case, 1, "preliminary" if decision.awaiting else "final", now(), result)
-    rendered = documents.render(edition, decision.evidence, images, desk.catalogue)
+    forms = (documents.IMAGE, documents.PDF)
+    rendered = documents.render(edition, decision.evidence, images, desk.catalogue, wanted=forms)
     bundle = assessments.collection(edition)
     contents = (
         json.dumps({"status": edition.status, **result.model_dump(mode="json")}, indent=2).encode(),
         json.dumps(bundle, indent=2).encode() if bundle else None,
         rendered.sr,
         rendered.seg,
+        rendered.pdf,
+        *(rendered.extras.get(form, [None])[0] for form in forms),
     )
     files = {name: content for name, content in zip(OUTPUTS, contents, strict=True) if content}
     return edition, files | rendered.maps

@@ -1,6 +1,7 @@
 """Scoring files and tables, with no service."""
 
 import gc
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -27,6 +28,10 @@ def score(
     organ: Annotated[
         str | None, typer.Option(help="Which tumour to score, if the model takes several organs.")
     ] = None,
+    route: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Choose the series by this route's rules in --config."),
+    ] = None,
     outline_with: OutlineWith = None,
     patient_id_system: IdSystem = None,
     config: MaybeConfig = None,
@@ -47,6 +52,10 @@ def score(
     desk = offline.Desk.of(
         settings, patient_id_system, shelf.outliner(outline_with, scorer.manifest)
     )
+    if route:
+        if not (declared := settings.route(route) if settings else None):
+            raise UsageError(f"--route needs a --config that has a route named {route}")
+        desk = replace(desk, series_rules=declared.series)
     # An earlier run's files would pass for this patient's.
     offline.clear(out)
     edition, files = offline.score_files(

@@ -14,12 +14,20 @@ from pydicom.uid import SegmentationStorage
 
 from gateway import __version__
 from gateway.dicom import layers, microscopy
-from gateway.dicom.headers import MANUFACTURER, PATIENT_AND_STUDY
+from gateway.dicom.headers import MANUFACTURER
 from gateway.dicom.microscopy import FRAME, code, item
 from gateway.dicom.pyramids import Stack, layer, stacks
 from gateway.dicom.slides import GONE, open_slide
 from gateway.dicom.studies import Study
-from gateway.dicom.writing import identification, template
+from gateway.dicom.writing import (
+    CONTENT_DESCRIPTION,
+    COPIED_ATTRIBUTES,
+    algorithm,
+    finish,
+    identification,
+    references,
+    template,
+)
 from gateway.edition import Edition, derived_uid
 from inference.errors import Waiting
 from inference.geometry import Array
@@ -30,14 +38,6 @@ from inference.values import Slide
 LONGEST_SIDE = 1024
 _FINEST_CELL = 16
 _SERIES_NUMBERS = 20000
-_COPIED = (
-    *PATIENT_AND_STUDY,
-    "IssuerOfPatientID",
-    "IssuerOfPatientIDQualifiersSequence",
-    "StudyInstanceUID",
-    "StudyDescription",
-    "SyntheticData",
-)
 _PLACEMENT = (
     "FrameOfReferenceUID",
     "ImageOrientationSlide",
@@ -83,18 +83,15 @@ def _map(
 ) -> Dataset:
     levels, scale = _levels(slide, attention)
     source, known = sources[0], identification(edition, "SEG")
-    references = [
-        item(ReferencedSOPClassUID=each.SOPClassUID, ReferencedSOPInstanceUID=each.SOPInstanceUID)
-        for each in sources
-    ]
-    series = item(SeriesInstanceUID=source.SeriesInstanceUID, ReferencedInstanceSequence=references)
+    series = item(
+        SeriesInstanceUID=source.SeriesInstanceUID, ReferencedInstanceSequence=references(sources)
+    )
     attributes = {
         **microscopy.specimen(slide.digest[:16], ""),
         "FrameOfReferenceUID": derived_uid("slide", slide.series_uid),
-        **_copied(source, (*_COPIED, *_PLACEMENT)),
+        **_copied(source, _PLACEMENT),
         **_EQUIPMENT,
         "DeviceSerialNumber": known["device_serial_number"],
-        "ContributingEquipmentSequence": known["contributing_equipment"],
         "SOPClassUID": SegmentationStorage,
         "SOPInstanceUID": edition.uid(f"attention {number}"),
         "SeriesInstanceUID": edition.uid(f"attention {number} series"),
@@ -103,10 +100,8 @@ def _map(
         "Modality": "SEG",
         "ImageType": ["DERIVED", "PRIMARY"],
         "PatientOrientation": "",
-        "ContentDate": f"{edition.issued:%Y%m%d}",
-        "ContentTime": f"{edition.issued:%H%M%S}",
         "ContentLabel": "ATTENTION",
-        "ContentDescription": "Decision support for research use",
+        "ContentDescription": CONTENT_DESCRIPTION,
         "ContentCreatorName": "",
         "SamplesPerPixel": 1,
         "PhotometricInterpretation": "MONOCHROME2",
@@ -116,20 +111,21 @@ def _map(
         "SegmentationFractionalType": "PROBABILITY",
         "MaximumFractionalValue": 255,
         "SegmentsOverlap": "NO",
-        "SegmentSequence": [_segment(edition)],
+        "SegmentSequence": [_segment(edition, slide)],
         "ReferencedSeriesSequence": [series],
     }
     dataset = microscopy.tiled(attributes, levels.shape, (spacing[0] * scale, spacing[1] * scale))
     purpose = code("121322", "DCM", "Source image for image processing operation")
     derivation = item(
         DerivationCodeSequence=code("113076", "DCM", "Segmentation"),
-        SourceImageSequence=copy.deepcopy(references),
+        SourceImageSequence=references(sources),
     )
     for reference in derivation.SourceImageSequence:
         reference.PurposeOfReferenceCodeSequence = purpose
     dataset.SharedFunctionalGroupsSequence[0].DerivationImageSequence = [derivation]
     _list_frames(dataset)
     dataset.add_new("PixelData", "OB", np.stack(microscopy.frames(levels, 0)).tobytes())
+    finish(dataset, edition, source)
     return dataset
 
 
@@ -189,7 +185,7 @@ def _levels(slide: Slide, attention: Attention) -> tuple[Array, float]:
     return levels, scale
 
 
-def _segment(edition: Edition) -> Dataset:
+def _segment(edition: Edition, slide: Slide) -> Dataset:
     tissues = Code("85756007", "SCT", "Tissue")
     segment = hd.seg.SegmentDescription(
         segment_number=1,
@@ -197,12 +193,10 @@ def _segment(edition: Edition) -> Dataset:
         segmented_property_category=tissues,
         segmented_property_type=tissues,
         algorithm_type="AUTOMATIC",
-        algorithm_identification=hd.AlgorithmIdentificationSequence(
-            name=edition.result.model,
-            family=Code("123110", "DCM", "Artificial Intelligence"),
-            version=str(edition.result.version),
-            source=MANUFACTURER,
-        ),
+        algorithm_identification=algorithm(edition),
+        # Not the lesion's, or a viewer would take the map for its outline.
+        tracking_id="Model attention",
+        tracking_uid=derived_uid(edition.case, "attention", slide.series_uid),
         display_color=hd.color.CIELabColor(88, -60, 75),
     )
     segment.SegmentDescription = (
@@ -212,21 +206,27 @@ def _segment(edition: Edition) -> Dataset:
     return segment
 
 
-def _overview(study: Study, stack: Stack) -> Dataset:
-    """The same for every result, so that an archive holds it once."""
-    slide, instance = stack.slide, stack.levels[0][0]
-    source, samples = template(instance.attributes()), 16
-    scale = math.ceil(max(slide.width, slide.height) / LONGEST_SIDE)
+def reduced(study: Study, slide: Slide, longest: int) -> tuple[Array, int]:
+    """The whole slide in RGB, and the side of its pixel in the slide's pixels."""
+    scale, samples = math.ceil(max(slide.width, slide.height) / longest), 16
     height, width = math.ceil(slide.height / scale), math.ceil(slide.width / scale)
     with open_slide(study, slide) as image:
         shape = (math.ceil(height / samples), math.ceil(width / samples))
         pixels = np.vstack(list(tissue.bands(image, shape, scale * samples, samples)))
+    return pixels[:height, :width], scale
+
+
+def _overview(study: Study, stack: Stack) -> Dataset:
+    """The same for every result, so that an archive holds it once."""
+    slide, instance = stack.slide, stack.levels[0][0]
+    source = template(instance.attributes())
+    pixels, scale = reduced(study, slide, LONGEST_SIDE)
     origin = item(
         XOffsetInSlideCoordinateSystem=round(slide.height * slide.microns / 1000, 6),
         YOffsetInSlideCoordinateSystem=round(slide.width * slide.microns / 1000, 6),
     )
     attributes = {
-        **_copied(source, (*_COPIED, *_PLACEMENT, "SeriesInstanceUID")),
+        **_copied(source, (*COPIED_ATTRIBUTES, *_PLACEMENT, "SeriesInstanceUID")),
         **_EQUIPMENT,
         "IssuerOfTheContainerIdentifierSequence": [],
         "SOPInstanceUID": derived_uid("overview", source.to_json(), slide.digest, __version__),
@@ -237,9 +237,7 @@ def _overview(study: Study, stack: Stack) -> Dataset:
         "TotalPixelMatrixOriginSequence": [origin],
     }
     day = dt.datetime.fromisoformat(str(slide.source.date))
-    return microscopy.picture(
-        attributes, pixels[:height, :width], slide.microns * scale, day, jpeg=False
-    )
+    return microscopy.picture(attributes, pixels, slide.microns * scale, day, jpeg=False)
 
 
 def _copied(source: Dataset, keywords: tuple[str, ...]) -> dict[str, Any]:

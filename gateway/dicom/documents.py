@@ -1,28 +1,55 @@
-"""The DICOM objects of one edition."""
+"""The DICOM objects of one edition, and its summary."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from pydicom import Dataset
 from pydicom.sr.coding import Code
+from pydicom.uid import VLWholeSlideMicroscopyImageStorage
 
-from gateway.dicom import seg, sr
+from gateway.dicom import provenance, seg, sr, summaries
 from gateway.dicom.attention import attention_maps
+from gateway.dicom.headers import MANUFACTURER
 from gateway.dicom.images import StudyImages
+from gateway.dicom.rejection import rejection_note
 from gateway.dicom.saliency import saliency_map
 from gateway.dicom.slices import instance_uid
-from gateway.dicom.writing import encode
+from gateway.dicom.studies import Study
+from gateway.dicom.writing import encode, template
 from gateway.edition import Edition
 from gateway.fhir.catalogue import Catalogue
-from inference.values import Evidence
+from gateway.summary.page import Page
+from gateway.summary.pictures import key_pictures
+from inference.values import Evidence, Scan
+
+IMAGE, PDF, REJECTION = "image", "pdf", "rejection"
 
 
 @dataclass(frozen=True)
 class Documents:
     sr: bytes | None = None
     seg: bytes | None = None
-    # Saliency and attention, by the names that `score` gives their files; or their withdrawals.
+    # Saliency and attention, by the names that `score` gives their files; or the SRs that
+    # withdraw a result in its other studies.
     maps: dict[str, bytes] = field(default_factory=dict)
+    # What only some destinations take, under `IMAGE`, `PDF` and `REJECTION`.
+    extras: dict[str, list[bytes]] = field(default_factory=dict)
+    # The summary as a plain PDF, which needs no study.
+    pdf: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Past:
+    """A case's earlier objects, newest first and without pixels.
+
+    `standing` are all those since the last withdrawal, and `rejectable` the SOP Instance UIDs of
+    those among them that a taker of rejection notes may hold.
+    """
+
+    reports: Sequence[Dataset] = ()
+    standing: Sequence[Dataset] = ()
+    rejectable: Collection[str] = ()
 
 
 def render(
@@ -30,55 +57,103 @@ def render(
     evidence: Evidence | None,
     images: StudyImages,
     catalogue: Catalogue,
-    earlier: Sequence[Dataset] = (),
-    standing_maps: Sequence[Dataset] = (),
+    past: Past = Past(),
+    wanted: Collection[str] = (),
 ) -> Documents:
-    """`earlier` holds the case's SRs, newest first.
-
-    A withdrawal copies its patient and study from the SR that it replaces, since the study itself
-    may by now be someone else's. Any other study with one of `standing_maps` is told likewise.
-    """
-    basis, scan = edition.result.basis, evidence.scan if evidence else None
-    study = images.studies.get(basis.anchor.study_uid or "")
-    maps = _maps(edition, evidence, images) if evidence and not edition.withdrawn else {}
-    code, meaning = catalogue.organs[basis.anchor.organ].code
-    organ, mask = Code(code, "SCT", meaning), None
+    """`wanted` names the extras to make."""
+    code, meaning = catalogue.organs[edition.result.basis.anchor.organ].code
+    organ = Code(code, "SCT", meaning)
     if edition.withdrawn:
-        told = {report.StudyInstanceUID for report in earlier[:1]}
-        for uid, source in {each.StudyInstanceUID: each for each in standing_maps}.items():
-            if uid not in told:
-                maps[uid] = encode(sr.report(edition, [source], organ, None, (), uid), source)
-    if edition.withdrawn and earlier:
-        sources = [earlier[0]]
-    elif study and not edition.withdrawn:
-        cited = {source.reference for used in basis.used for source in used.sources}
-        first = (
-            study.instances[instance_uid(scan.slices[0])]
-            if scan
-            else (study.images or [*study.instances.values()])[0]
-        )
-        sources = [first.attributes()]
-        sources += [
-            i.attributes() for uid, i in study.instances.items() if uid in cited and i != first
-        ]
-        mask = seg.segmentation(edition, scan, study, organ) if scan else None
-    else:
-        return Documents(maps=maps)
-    report = sr.report(edition, sources, organ, mask, earlier)
-    return Documents(encode(report, sources[0]), encode(mask, sources[0]) if mask else None, maps)
+        return _withdrawal(edition, organ, past, wanted)
+    assert evidence
+    study = images.studies.get(edition.result.basis.anchor.study_uid or "")
+    source = _header(study, evidence.scan, edition.result.basis.subject.id) if study else None
+    maps, page = _maps(edition, evidence, images, organ), None
+    if IMAGE in wanted or PDF in wanted:
+        page = Page(edition, source, *key_pictures(edition.result, evidence, images, study))
+    files = {name: encode(each) for name, each in maps.items()}
+    pdf = page.pdf if page and PDF in wanted else None
+    if study is None or source is None:
+        return Documents(maps=files, pdf=pdf)
+    mask = seg.segmentation(edition, evidence.scan, study, organ) if evidence.scan else None
+    sources = [source, *provenance.sources(edition.result, evidence, images)]
+    report = sr.report(edition, sources, organ, mask, past.reports, maps=[*maps.values()])
+    extras = _summaries(edition, page, source, report, wanted) if page else {}
+    return Documents(
+        encode(report),
+        encode(mask) if mask else None,
+        files,
+        {kind: [content] for kind, content in extras.items()},
+        pdf,
+    )
 
 
-def _maps(edition: Edition, evidence: Evidence, images: StudyImages) -> dict[str, bytes]:
+def _header(study: Study, scan: Scan | None, patient_id: str | None) -> Dataset:
+    """The instance whose patient and study the objects take."""
+    if scan:
+        return template(study.instances[instance_uid(scan.slices[0])].attributes())
+    first = min(
+        study.images or study.instances.values(),
+        key=lambda each: (each.header.patient_id != patient_id, each.header.plane is None),
+    )
+    return template(first.attributes())
+
+
+def _maps(
+    edition: Edition, evidence: Evidence, images: StudyImages, organ: Code
+) -> dict[str, Dataset]:
     """Each lies on its source, in that one's study."""
-    finding, made = edition.result.findings[0], {}
-    if finding.saliency and (scan := evidence.scan):
-        study = images.study_of(scan)
-        source = study.instances[instance_uid(scan.slices[0])].attributes()
-        made["saliency.dcm"] = encode(saliency_map(edition, scan, study, finding.saliency), source)
-    slides = {slide.series_uid: slide for slide in evidence.slides}
-    for number, attention in enumerate(finding.attention, start=1):
-        study = images.study_of(slides[attention.series_uid])
-        *overview, drawn = attention_maps(edition, study, attention, number)
-        made |= {f"slide-{number}.dcm": encode(picture, picture) for picture in overview}
-        made[f"attention-{number}.dcm"] = encode(drawn, drawn)
+    made, slides = {}, {slide.series_uid: slide for slide in evidence.slides}
+    for finding in edition.result.findings[:1]:
+        if finding.saliency and (scan := evidence.scan):
+            study = images.study_of(scan)
+            made["saliency.dcm"] = saliency_map(edition, scan, study, finding.saliency, organ)
+        for number, attention in enumerate(finding.attention, start=1):
+            study = images.study_of(slides[attention.series_uid])
+            *overview, drawn = attention_maps(edition, study, attention, number)
+            made |= {f"slide-{number}.dcm": picture for picture in overview}
+            made[f"attention-{number}.dcm"] = drawn
     return made
+
+
+def _summaries(
+    edition: Edition,
+    page: Page,
+    source: Dataset,
+    report: Dataset,
+    wanted: Collection[str],
+    copy: str = "",
+) -> dict[str, bytes]:
+    writers = {IMAGE: summaries.capture, PDF: summaries.encapsulated}
+    return {
+        kind: encode(write(edition, page, source, report, copy))
+        for kind, write in writers.items()
+        if kind in wanted
+    }
+
+
+def _withdrawal(edition: Edition, organ: Code, past: Past, wanted: Collection[str]) -> Documents:
+    """Each study that holds a part of the result is told, under the patient and study of the
+    newest such part, since the study itself may by now be someone else's."""
+    studies: dict[str, list[Dataset]] = defaultdict(list)
+    # The study of the newest SR comes first.
+    for each in sorted(past.standing, key=lambda each: each.Modality != "SR"):
+        # A slide's overview says nothing of the result, and other results lie on it too.
+        shared = each.SOPClassUID == VLWholeSlideMicroscopyImageStorage
+        if each.Manufacturer == MANUFACTURER and not shared:
+            studies[each.StudyInstanceUID].append(template(each))
+    reports: dict[str, bytes] = {}
+    extras: dict[str, list[bytes]] = defaultdict(list)
+    for uid, (source, *others) in studies.items():
+        copy = uid if reports or source.Modality != "SR" else ""
+        replaced = [r for r in past.reports if not copy or r.StudyInstanceUID == uid]
+        report = sr.report(edition, [source], organ, None, replaced, copy)
+        reports[copy] = encode(report)
+        if source.Modality == "SR":
+            made = _summaries(edition, Page(edition, source), source, report, wanted, copy)
+            for kind, content in made.items():
+                extras[kind].append(content)
+        rejected = [each for each in (source, *others) if each.SOPInstanceUID in past.rejectable]
+        if REJECTION in wanted and rejected:
+            extras[REJECTION].append(encode(rejection_note(edition, source, rejected)))
+    return Documents(reports.pop("", None), maps=reports, extras=dict(extras))

@@ -1,6 +1,7 @@
 """Writes where a model looked as a Parametric Map (PS3.3 A.75) on the source slices.
 
 The map is grey. dciodvfy refuses one with a palette, whether it is carried or named by its UID.
+dcmqi reads only a map of 32-bit floats that has Frame Anatomy, and takes its frames to be in order.
 """
 
 import highdicom as hd
@@ -8,29 +9,26 @@ import numpy as np
 from pydicom import Dataset
 from pydicom.sr.coding import Code
 
-from gateway.dicom.sources import Sources
-from gateway.dicom.sr import SCHEME
+from gateway.dicom.microscopy import item
+from gateway.dicom.seg import finish_on, slices_under
 from gateway.dicom.studies import Study
-from gateway.dicom.writing import identification
+from gateway.dicom.writing import ARTIFICIAL_INTELLIGENCE, CONTENT_DESCRIPTION, identification
 from gateway.edition import Edition
 from inference.errors import NotScored
 from inference.geometry import Array, Volume, shifted
 from inference.heat import Saliency
 from inference.patches import box_under, resample
 from inference.values import Scan
-from inference.volumes import slice_spacing_mm
 
-# The stored value of the most salient cell.
-PEAK = 255
-_SALIENCY = Code("saliency", SCHEME, "Saliency, relative to the greatest")
-_ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
+_SALIENCY = Code("130404", "DCM", "Saliency")
 
 
-def saliency_map(edition: Edition, scan: Scan, study: Study, saliency: Saliency) -> Dataset:
+def saliency_map(
+    edition: Edition, scan: Scan, study: Study, saliency: Saliency, organ: Code
+) -> Dataset:
     """One frame for each slice that the saliency's grid covers, with that slice's own pixels."""
     first, levels = _on_slices(saliency, scan)
-    sources = Sources.named(study, scan.slices[first : first + len(levels)])
-    sources.set_spacing(slice_spacing_mm(scan))
+    sources = slices_under(scan, study, first, first + len(levels))
     written = hd.pm.ParametricMap(
         source_images=sources.images,
         pixel_array=levels,
@@ -38,30 +36,37 @@ def saliency_map(edition: Edition, scan: Scan, study: Study, saliency: Saliency)
         real_world_value_mappings=[
             hd.pm.RealWorldValueMapping(
                 lut_label="Saliency",
-                lut_explanation=_SALIENCY.meaning,
+                lut_explanation="Saliency, relative to the greatest",
                 unit=Code("1", "UCUM", "no units"),
-                value_range=(0, PEAK),
-                slope=1 / PEAK,
+                value_range=(0.0, 1.0),
+                slope=1,
                 intercept=0,
                 quantity_definition=_SALIENCY,
             )
         ],
         voi_lut_transformations=[
-            hd.VOILUTTransformation(window_center=(PEAK + 1) / 2, window_width=PEAK + 1)
+            hd.VOILUTTransformation(
+                window_center=0.5, window_width=1, voi_lut_function="LINEAR_EXACT"
+            )
         ],
-        derivation=_ARTIFICIAL_INTELLIGENCE,
+        derivation=ARTIFICIAL_INTELLIGENCE,
         content_label="SALIENCY",
-        content_description="Decision support for research use",
+        content_description=CONTENT_DESCRIPTION,
         **identification(edition, "saliency"),
     )
-    # Type 2C, and unknown: a region may cross the midline.
-    written.Laterality = ""
-    sources.cite(written)
+    side = edition.result.basis.anchor.side
+    written.SharedFunctionalGroupsSequence[0].FrameAnatomySequence = [
+        item(
+            AnatomicRegionSequence=[hd.sr.CodedConcept.from_code(organ)],
+            FrameLaterality=side[0].upper() if side else "U",
+        )
+    ]
+    finish_on(written, edition, scan, study, sources)
     return written
 
 
 def _on_slices(saliency: Saliency, scan: Scan) -> tuple[int, Array]:
-    """The first slice that is covered, and the stored values from there to the last.
+    """The first slice that is covered, and the values from there to the last.
 
     Values are linear between the cells' centres, level from there to the grid's edge, and zero
     beyond it, where the model did not look.
@@ -77,6 +82,6 @@ def _on_slices(saliency: Saliency, scan: Scan) -> tuple[int, Array]:
         raise NotScored("the saliency lies outside the scan")
     weights = resample(Volume(padded, affine), grid, shape, 0) * covered
     weights = weights[slices[0] : slices[-1] + 1]
-    levels = np.zeros((len(weights), *size[1:]), np.uint16)
-    levels[:, start[1] : stop[1], start[2] : stop[2]] = np.rint(weights * PEAK)
+    levels = np.zeros((len(weights), *size[1:]), np.float32)
+    levels[:, start[1] : stop[1], start[2] : stop[2]] = weights
     return int(start[0] + slices[0]), levels

@@ -2,13 +2,23 @@
 
 import highdicom as hd
 import numpy as np
+from pydicom import Dataset
 from pydicom.sr.coding import Code
 
-from gateway.dicom.headers import MANUFACTURER
+from gateway.dicom.slices import instance_uid
 from gateway.dicom.sources import Sources
 from gateway.dicom.studies import Study
-from gateway.dicom.writing import FINDINGS, SIDES, identification
-from gateway.edition import Edition, lesion
+from gateway.dicom.writing import (
+    CONTENT_DESCRIPTION,
+    FINDINGS,
+    SIDES,
+    algorithm,
+    cited,
+    finish,
+    identification,
+    references,
+)
+from gateway.edition import Edition, derived_uid, lesion
 from inference.geometry import to_index
 from inference.values import Finding, Scan
 from inference.volumes import slice_spacing_mm
@@ -31,12 +41,11 @@ def segmentation(
     ]
     filled = np.concatenate(voxels)[:, 0]
     start, stop = max(filled.min() - 1, 0), filled.max() + 2
-    sources = Sources.named(study, scan.slices[start:stop])
+    sources = slices_under(scan, study, start, stop)
     shape = (len(sources.images), scan.rows, scan.columns)
     labels = np.zeros(shape, np.min_scalar_type(len(findings)))
     for number, indices in enumerate(voxels, start=1):
         labels[indices[:, 0] - start, indices[:, 1], indices[:, 2]] = number
-    sources.set_spacing(slice_spacing_mm(scan))
     written = hd.seg.Segmentation(
         source_images=sources.images,
         pixel_array=labels,
@@ -45,11 +54,34 @@ def segmentation(
             _describe(edition, number, finding, organ) for number, finding in enumerate(findings, 1)
         ],
         content_label="ONCOGATE",
-        content_description="Decision support for research use",
+        content_description=CONTENT_DESCRIPTION,
         **identification(edition, "SEG"),
     )
-    sources.cite(written)
+    finish_on(written, edition, scan, study, sources)
     return written
+
+
+def slices_under(scan: Scan, study: Study, start: int, stop: int) -> Sources:
+    sources = Sources.named(study, scan.slices[start:stop])
+    sources.set_spacing(slice_spacing_mm(scan))
+    for image in sources.images:
+        # A de-identifier may have removed it. The positions still hold within the series.
+        if not image.get("FrameOfReferenceUID"):
+            image.FrameOfReferenceUID = derived_uid("frame of reference", scan.series_uid)
+    return sources
+
+
+def finish_on(
+    written: Dataset, edition: Edition, scan: Scan, study: Study, sources: Sources
+) -> None:
+    """Each frame names the slice that it lies on, and the whole names every image of the scan."""
+    sources.cite(written)
+    every = [
+        cited(study.instances[uid].header) for uid in dict.fromkeys(map(instance_uid, scan.slices))
+    ]
+    written.SourceImageSequence = references(every)
+    written.ReferencedSeriesSequence[0].ReferencedInstanceSequence = references(every)
+    finish(written, edition, sources.images[0])
 
 
 def _describe(
@@ -64,12 +96,7 @@ def _describe(
         algorithm_type="SEMIAUTOMATIC"
         if any(u.name == "mark" for u in result.basis.used)
         else "AUTOMATIC",
-        algorithm_identification=hd.AlgorithmIdentificationSequence(
-            name=result.model,
-            family=Code("123110", "DCM", "Artificial Intelligence"),
-            version=str(result.version),
-            source=MANUFACTURER,
-        ),
+        algorithm_identification=algorithm(edition),
         tracking_id=lesion(result, finding),
         tracking_uid=edition.tracking_uid(finding),
         anatomic_regions=[organ],

@@ -8,9 +8,8 @@ import highdicom as hd
 from pydicom import Dataset
 from pydicom.sr.coding import Code
 
-from gateway.dicom.headers import MANUFACTURER
-from gateway.dicom.writing import FINDINGS, SIDES, identification, template
-from gateway.edition import Edition, lesion, outcome, percent, span
+from gateway.dicom.writing import FINDINGS, SIDES, finish, identification, observer
+from gateway.edition import Edition, is_negative, lesion, one_line, outcome, percent, span
 from inference.values import Finding
 
 SCHEME = "99ONCOGATE"
@@ -20,6 +19,14 @@ _PROCEDURES = {
     "MR": Code("25056-3", "LN", "MRI unspecified body region"),
 }
 _IMAGING = Code("363679005", "SCT", "Imaging procedure")
+_ABSENT = Code("272519000", "SCT", "Absent")
+_COMMENT = Code("121106", "DCM", "Comment")
+_EXPLANATION = Code("130401", "DCM", "Visual explanation")
+
+
+class _Report(hd.sr.Comprehensive3DSR):
+    def copy_patient_and_study_information(self, dataset: Dataset) -> None:
+        """Left to `finish`, since highdicom cannot copy from a private or retired SOP class."""
 
 
 def report(
@@ -29,29 +36,29 @@ def report(
     seg: hd.seg.Segmentation | None,
     earlier: Sequence[Dataset],
     copy: str = "",
+    maps: Sequence[Dataset] = (),
 ) -> hd.sr.Comprehensive3DSR:
-    """Patient and study come from the first source. `earlier` SRs are named as predecessors."""
+    """Patient and study come from the first source, a `template`. `earlier` SRs are named as
+    predecessors, and `maps` explain the first finding."""
     numbers = {f.key: n for n, f in enumerate((f for f in edition.result.findings if f.mask), 1)}
     groups = [
         _group(edition, finding, organ, seg, numbers.get(finding.key))
         for finding in edition.result.findings
     ]
-    device = hd.sr.DeviceObserverIdentifyingAttributes(
-        uid=edition.device_uid, manufacturer_name=MANUFACTURER, model_name=edition.result.model
-    )
-    content = hd.sr.MeasurementReport(
-        observation_context=hd.sr.ObservationContext(
-            observer_device_context=hd.sr.ObserverContext(
-                hd.sr.CodedConcept("121007", "DCM", "Device"), device
+    for each in (each for each in maps if each.Modality != "SM"):
+        groups[0][0].ContentSequence.append(
+            hd.sr.ImageContentItem(
+                _EXPLANATION, each.SOPClassUID, each.SOPInstanceUID, relationship_type=_CONTAINS
             )
-        ),
+        )
+    content = hd.sr.MeasurementReport(
+        observation_context=hd.sr.ObservationContext(observer_device_context=observer(edition)),
         procedure_reported=_PROCEDURES.get(sources[0].Modality, _IMAGING),
         imaging_measurements=groups,
     )
     content[0].ContentSequence.append(_statements(edition))
-    evidence = [template(sources[0]), *sources[1:], *([seg] if seg else [])]
-    return hd.sr.Comprehensive3DSR(
-        evidence=evidence,
+    written = _Report(
+        evidence=[*sources, *([seg] if seg else []), *maps],
         content=content[0],
         is_complete=True,
         is_final=edition.status != "preliminary",
@@ -62,6 +69,8 @@ def report(
         ],
         **identification(edition, "SR", copy),
     )
+    finish(written, edition, sources[0])
+    return written
 
 
 def _group(
@@ -71,28 +80,39 @@ def _group(
     seg: hd.seg.Segmentation | None,
     number: int | None,
 ) -> Any:
-    result = edition.result
+    result, kind = edition.result, FINDINGS.get(finding.kind, organ)
+    absent = is_negative(finding) and not edition.withdrawn
     common: dict[str, Any] = {
         "tracking_identifier": hd.sr.TrackingIdentifier(
             edition.tracking_uid(finding), lesion(result, finding)
         ),
-        "finding_type": FINDINGS.get(finding.kind, organ),
+        # A reader of codes would count a group with a finding type as one more lesion.
+        "finding_type": None if absent or edition.withdrawn else kind,
+        "qualitative_evaluations": [hd.sr.QualitativeEvaluation(kind, _ABSENT)] * absent,
         "finding_sites": [hd.sr.FindingSite(organ, SIDES.get(finding.side or ""))],
         "algorithm_id": hd.sr.AlgorithmIdentification(result.model, str(result.version)),
         "measurements": [] if edition.withdrawn else list(_measurements(edition, finding)),
     }
+    group: Any
     if seg is None or number is None:
-        return hd.sr.MeasurementsAndQualitativeEvaluations(**common)
-    segment = hd.sr.ReferencedSegment(
+        group = hd.sr.MeasurementsAndQualitativeEvaluations(**common)
+    else:
+        group = hd.sr.VolumetricROIMeasurementsAndQualitativeEvaluations(
+            referenced_segment=_segment(seg, number), **common
+        )
+    if finding.note and not edition.withdrawn:
+        group[0].ContentSequence.append(hd.sr.TextContentItem(_COMMENT, finding.note, _CONTAINS))
+    return group
+
+
+def _segment(seg: hd.seg.Segmentation, number: int) -> hd.sr.ReferencedSegment:
+    return hd.sr.ReferencedSegment(
         seg.SOPClassUID,
         seg.SOPInstanceUID,
         number,
         source_series=hd.sr.SourceSeriesForSegmentation(
             seg.ReferencedSeriesSequence[0].SeriesInstanceUID
         ),
-    )
-    return hd.sr.VolumetricROIMeasurementsAndQualitativeEvaluations(
-        referenced_segment=segment, **common
     )
 
 
@@ -131,7 +151,7 @@ def _statements(edition: Edition) -> hd.sr.ContainerContentItem:
     container.ContentSequence = hd.sr.ContentSequence(
         [
             hd.sr.TextContentItem(
-                Code(heading.lower(), SCHEME, heading), " ".join(words.split()), _CONTAINS
+                Code(heading.lower(), SCHEME, heading), one_line(words), _CONTAINS
             )
             for heading, words in edition.statements()
         ]

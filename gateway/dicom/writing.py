@@ -1,32 +1,88 @@
 """What the DICOM writers share: codes, equipment, and a clean copy of the source's header."""
 
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import datetime
 from io import BytesIO
 from typing import Any
 
 import highdicom as hd
-from pydicom import Dataset
+from pydicom import Dataset, Sequence, uid
+from pydicom.datadict import keyword_for_tag
 from pydicom.sr.coding import Code
-from pydicom.uid import ExplicitVRLittleEndian
 from pydicom.valuerep import TM
 
 from gateway import __version__
-from gateway.dicom.headers import MANUFACTURER, PATIENT_AND_STUDY, day, text
-from gateway.edition import Edition
+from gateway.dicom.headers import MANUFACTURER, PATIENT_AND_STUDY, Header, day, text
+from gateway.dicom.microscopy import item
+from gateway.edition import Edition, derived_uid, device_uid
 
+WRITTEN_SOP_CLASSES = {
+    uid.Comprehensive3DSRStorage: "The result, or its withdrawal",
+    uid.SegmentationStorage: "A model's outlines, and its attention on a slide",
+    uid.ParametricMapStorage: "Saliency on a scan",
+    uid.VLWholeSlideMicroscopyImageStorage: "An overview of a slide that came from a folder",
+    uid.SecondaryCaptureImageStorage: "The summary as an image",
+    uid.EncapsulatedPDFStorage: "The summary as a PDF",
+    uid.KeyObjectSelectionDocumentStorage: "A rejection note",
+}
+WRITTEN_SYNTAX = uid.ExplicitVRLittleEndian
+CHARACTER_SET = "ISO_IR 192"
+# A series' number is this plus the revision.
+SERIES_NUMBERS = {
+    "rejection": 7000,
+    "pdf": 7500,
+    "summary": 8000,
+    "saliency": 8500,
+    "SR": 9000,
+    "SEG": 9500,
+}
+# All that is copied of a source's patient and study.
+COPIED_ATTRIBUTES = (
+    *PATIENT_AND_STUDY,
+    "IssuerOfPatientID",
+    "IssuerOfPatientIDQualifiersSequence",
+    "IssuerOfAccessionNumberSequence",
+    "StudyInstanceUID",
+    "StudyDescription",
+    "TimezoneOffsetFromUTC",
+    "SyntheticData",
+)
 FINDINGS = {
     "tumour": Code("108369006", "SCT", "Neoplasm"),
     "nodule": Code("27925004", "SCT", "Nodule"),
 }
 SIDES = {"left": Code("7771000", "SCT", "Left"), "right": Code("24028007", "SCT", "Right")}
-_SERIES_NUMBERS = {"SR": 9000, "SEG": 9500, "saliency": 8500}
+ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
+PROCESSING_EQUIPMENT = Code("109102", "DCM", "Processing Equipment")
+CONTENT_DESCRIPTION = "Decision support for research use"
+# The groups that hold a patient's, trial's, request's and visit's attributes.
+_OF_THE_PATIENT = (0x0010, 0x0012, 0x0032, 0x0038)
+_OF_THE_STUDY = re.compile(r"Physician|Diagnos|ProcedureCode|Referenced(Study|Patient)")
+_OFFSET = re.compile(r"[+-](0\d|1[0-4])[0-5]\d")
 
 
 def template(dataset: Dataset) -> Dataset:
-    """Makes a source's header fit to copy from: Type 2 attributes present, bad values emptied."""
+    """Makes a source's header fit to copy from: Type 2 attributes present, bad values emptied,
+    and no optional ones whose faults the copy would inherit."""
+    for tag in list(dataset.keys()):
+        keyword = keyword_for_tag(tag)
+        optional = tag.group in _OF_THE_PATIENT or _OF_THE_STUDY.search(keyword)
+        try:
+            if keyword in COPIED_ATTRIBUTES:
+                if _is_blank(dataset[tag].value):
+                    del dataset[tag]
+            elif optional or tag.is_private or dataset[tag].VR == "UN":
+                del dataset[tag]
+        except (ValueError, TypeError, NotImplementedError):
+            del dataset[tag]
     dataset.decode()
     for keyword in (*PATIENT_AND_STUDY, "PositionReferenceIndicator"):
         if dataset.get(keyword) is None:
             setattr(dataset, keyword, "")
+    for keyword in ("PatientName", "ReferringPhysicianName"):
+        setattr(dataset, keyword, _name(dataset, keyword))
     for keyword in ("PatientBirthDate", "StudyDate"):
         value = day(text(dataset, keyword))
         setattr(dataset, keyword, value.isoformat().replace("-", "") if value else "")
@@ -36,44 +92,117 @@ def template(dataset: Dataset) -> Dataset:
         dataset.StudyTime = ""
     sex = text(dataset, "PatientSex").upper()
     dataset.PatientSex = sex if sex in ("F", "M", "O") else ""
+    if not _OFFSET.fullmatch(text(dataset, "TimezoneOffsetFromUTC")):
+        dataset.pop("TimezoneOffsetFromUTC", None)
     return dataset
 
 
-def identification(edition: Edition, modality: str, copy: str = "") -> dict[str, Any]:
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, Sequence):
+        return all(element.is_empty for each in value for element in each)
+    return not value
+
+
+def _name(dataset: Dataset, keyword: str) -> str:
+    """With no character set pydicom reads Latin-1, though bytes that are valid UTF-8 are that."""
+    name = text(dataset, keyword).replace("\\", " ")
+    if not text(dataset, "SpecificCharacterSet"):
+        with suppress(UnicodeError):
+            return name.encode("latin-1").decode()
+    return name
+
+
+def cited(header: Header) -> Dataset:
+    """As much of an instance as a reference to it needs."""
+    return item(
+        StudyInstanceUID=header.study_uid,
+        SeriesInstanceUID=header.series_uid,
+        SOPClassUID=header.sop_class,
+        SOPInstanceUID=header.sop_uid,
+    )
+
+
+def references(instances: Iterable[Dataset]) -> list[Dataset]:
+    return [
+        item(ReferencedSOPClassUID=each.SOPClassUID, ReferencedSOPInstanceUID=each.SOPInstanceUID)
+        for each in instances
+    ]
+
+
+def identification(edition: Edition, kind: str, copy: str = "") -> dict[str, Any]:
     """Each revision is a series of its own, since many archives never reopen one.
 
     `copy` tells apart objects that say the same in several studies.
     """
-    result = edition.result
+    model = edition.result.model
     status = "WITHDRAWN" if edition.withdrawn else edition.status
-    # A map is an image among the scanner's own, so a list of series has to say what it is.
-    name = f"{result.model[:31]} saliency" if modality == "saliency" else result.model[:40]
-    algorithm = hd.ContributingEquipment(
-        manufacturer=MANUFACTURER,
-        purpose_of_reference=Code("109102", "DCM", "Processing Equipment"),
-        manufacturer_model_name=result.model,
-        software_versions=str(result.version),
-    )
-    algorithm.DeviceUID = edition.device_uid
+    # A list of series shows the modality, which does not say what these are.
+    name = model[:40] if kind.isupper() else f"{model[:31]} {kind.replace('pdf', 'summary')}"
     return {
-        "series_instance_uid": edition.uid(f"{modality}{copy} series"),
-        "sop_instance_uid": edition.uid(modality + copy),
-        "series_number": _SERIES_NUMBERS[modality] + edition.revision,
+        "series_instance_uid": edition.uid(f"{kind}{copy} series"),
+        "sop_instance_uid": edition.uid(kind + copy),
+        "series_number": SERIES_NUMBERS[kind] + edition.revision,
         "instance_number": 1,
         "series_description": f"{name} #{edition.revision} {status}",
         "manufacturer": MANUFACTURER,
         "manufacturer_model_name": MANUFACTURER,
         "software_versions": __version__,
         "device_serial_number": edition.device_uid,
-        "contributing_equipment": [algorithm],
-        "specific_character_set": "ISO_IR 192",
-        "transfer_syntax_uid": ExplicitVRLittleEndian,
+        "specific_character_set": CHARACTER_SET,
+        "transfer_syntax_uid": WRITTEN_SYNTAX,
     }
 
 
-def encode(dataset: Dataset, source: Dataset) -> bytes:
-    if "SyntheticData" in source:
-        dataset.SyntheticData = source.SyntheticData
+def algorithm(edition: Edition) -> hd.AlgorithmIdentificationSequence:
+    return hd.AlgorithmIdentificationSequence(
+        name=edition.result.model,
+        family=ARTIFICIAL_INTELLIGENCE,
+        version=str(edition.result.version),
+        source=MANUFACTURER,
+    )
+
+
+def observer(edition: Edition) -> hd.sr.ObserverContext:
+    device = hd.sr.DeviceObserverIdentifyingAttributes(
+        uid=edition.device_uid, manufacturer_name=MANUFACTURER, model_name=edition.result.model
+    )
+    return hd.sr.ObserverContext(hd.sr.CodedConcept("121007", "DCM", "Device"), device)
+
+
+def local_time(edition: Edition, source: Dataset) -> datetime:
+    """An object has one zone for all its times, the study's among them."""
+    offset = text(source, "TimezoneOffsetFromUTC")
+    return edition.issued.astimezone(datetime.strptime(offset, "%z").tzinfo if offset else None)
+
+
+def finish(dataset: Dataset, edition: Edition, source: Dataset) -> None:
+    """Gives an object the patient and study of a `template`, and the edition's equipment and time.
+
+    highdicom takes the time from the clock and a UID from chance, and lists itself as processing
+    equipment, which IHE AI Results keeps for the algorithms.
+    """
+    dataset.update({source[key].tag: source[key] for key in COPIED_ATTRIBUTES if key in source})
+    dataset.ContributingEquipmentSequence = [_equipment(*each) for each in edition.algorithms]
+    issued = local_time(edition, source)
+    for prefix in ("InstanceCreation", "Series", "Content"):
+        setattr(dataset, f"{prefix}Date", f"{issued:%Y%m%d}")
+        setattr(dataset, f"{prefix}Time", f"{issued:%H%M%S}")
+    for keyword in ("DimensionOrganizationSequence", "DimensionIndexSequence"):
+        for each in dataset.get(keyword, ()):
+            each.DimensionOrganizationUID = derived_uid("dimensions", dataset.SOPInstanceUID)
+
+
+def _equipment(model: str, version: str) -> Dataset:
+    return item(
+        PurposeOfReferenceCodeSequence=[hd.sr.CodedConcept.from_code(PROCESSING_EQUIPMENT)],
+        Manufacturer=MANUFACTURER,
+        ManufacturerModelName=model,
+        SoftwareVersions=version,
+        DeviceUID=device_uid(model, version),
+    )
+
+
+def encode(dataset: Dataset) -> bytes:
     file = BytesIO()
     dataset.save_as(file, enforce_file_format=True)
     return file.getvalue()

@@ -9,7 +9,7 @@ import SimpleITK as sitk
 from pydicom import dcmread
 
 from gateway.demo import pelvis, phantoms, records
-from gateway.demo.phantoms import Grid
+from gateway.demo.phantoms import PROSTATE, Grid
 from gateway.dicom import documents, sending
 from gateway.dicom.images import StudyImages
 from gateway.dicom.saliency import saliency_map
@@ -130,7 +130,7 @@ def assert_lies_on_its_sources(derived, study):
 
 def test_the_hot_cell_is_the_brightest_pixel_of_a_valid_map(source, tmp_path):
     study, scan, point = source
-    made = saliency_map(edition_of(), scan, study, hot_at(point))
+    made = saliency_map(edition_of(), scan, study, hot_at(point), PROSTATE)
     written = verified(encoded(made), tmp_path / "map.dcm", "ParametricMap")
     assert_lies_on_its_sources(written, study)
     assert written.SOPInstanceUID == edition_of().uid("saliency")
@@ -168,7 +168,7 @@ def test_the_hot_cell_lies_on_the_pixel_that_simpleitk_puts_there(shared, tmp_pa
     image = sitk.ReadImage(files)
     point = image.TransformIndexToPhysicalPoint((170, 210, 8))
     study = study_at(folder)
-    made = saliency_map(edition_of(), opened(study)[0], study, hot_at(point))
+    made = saliency_map(edition_of(), opened(study)[0], study, hot_at(point), PROSTATE)
     written = verified(encoded(made), tmp_path / "map.dcm", "ParametricMap")
     (brightest,) = np.argwhere(written.pixel_array == written.pixel_array.max())
     derivation = written.PerFrameFunctionalGroupsSequence[brightest[0]].DerivationImageSequence[0]
@@ -181,12 +181,12 @@ def test_the_hot_cell_lies_on_the_pixel_that_simpleitk_puts_there(shared, tmp_pa
 def test_saliency_from_outside_the_scan_is_refused(tmp_path):
     study = study_of(tmp_path, GENERATED["ct"]())
     with pytest.raises(NotScored, match="outside the scan"):
-        saliency_map(edition_of(), opened(study)[0], study, hot_at((0, 0, 400)))
+        saliency_map(edition_of(), opened(study)[0], study, hot_at((0, 0, 400)), PROSTATE)
 
 
 def test_orthanc_stores_the_map(tmp_path):
     study = study_of(tmp_path / "study", GENERATED["ultrasound"]())
-    made = saliency_map(edition_of(), opened(study)[0], study, hot_at((0, 0, 0)))
+    made = saliency_map(edition_of(), opened(study)[0], study, hot_at((0, 0, 0)), PROSTATE)
     with Orthanc(tmp_path / "orthanc", free_port()) as pacs:
         peer = Peer(name="pacs", ae_title=pacs.ae_title, host="127.0.0.1", port=pacs.dicom_port)
         sending.send("ONCOGATE", peer, [made])

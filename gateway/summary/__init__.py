@@ -1,0 +1,1 @@
+"""The one-page summary: its words, its pictures and its layout."""

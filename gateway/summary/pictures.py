@@ -1,0 +1,298 @@
+"""The summary's pictures: the key slice, close views of its lesions, and where the model looked."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import islice
+
+import numpy as np
+from PIL import Image, ImageDraw
+from scipy import ndimage
+
+from gateway.dicom.attention import reduced
+from gateway.dicom.images import StudyImages
+from gateway.dicom.provenance import drawn_on
+from gateway.dicom.series import plane_affine, read_slices
+from gateway.dicom.slices import MODALITIES, Slice, instance_uid, placed
+from gateway.dicom.studies import Study
+from gateway.edition import lesion
+from gateway.summary.views import View
+from inference.errors import Refusal
+from inference.geometry import Array, Mask, shifted, to_index, transform
+from inference.heat import Attention, Saliency
+from inference.measuring import long_axis_mm, volume_ml
+from inference.values import Evidence, Finding, Modality, Result, Slide, Source
+
+# Centre and width, in Hounsfield units.
+LUNG_WINDOW, SOFT_TISSUE_WINDOW = (-600, 1500), (50, 400)
+MOST_PICTURES = 4
+_BODY_HU = -500
+_LARGE, _SMALL = 640, 288
+# Orange shows on white tissue as on black.
+OUTLINE = (255, 110, 0)
+# From cold to hot. Neither the outline nor an H&E stain has these colours.
+_HEAT = np.array([(0, 70, 255), (0, 200, 255), (0, 255, 120)])
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A square. `scale` is a bar's share of its side, with its length. `letters` go round from the
+    top, and each of `labels` has its place as shares of the side."""
+
+    pixels: Array
+    caption: str
+    scale: tuple[float, str]
+    letters: tuple[str, ...] = ()
+    labels: tuple[tuple[float, float, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class _Lesion:
+    """`points` are a mask's largest section, or a mark's own. `source` is None for the model's."""
+
+    name: str
+    points: Array
+    mask: Mask | None
+    source: Source | None
+
+    @property
+    def centre(self) -> Array:
+        return self.points.mean(axis=0)
+
+    @property
+    def drawing(self) -> str:
+        who = "Reader's" if self.source and self.source.kind != "model" else "Model's"
+        return f"{who} {'outline' if self.mask else 'mark'}"
+
+
+def key_pictures(
+    result: Result, evidence: Evidence, images: StudyImages, study: Study | None
+) -> tuple[list[Picture], list[str]]:
+    """The first is the key image. A picture that cannot be made costs only a remark."""
+    pictures: list[Picture] = []
+    remarks, first = [], result.findings[:1]
+    looked = [attention for finding in first for attention in finding.attention][:1]
+    try:
+        if study:
+            pictures += islice(_of_the_scan(result, evidence, study), MOST_PICTURES - len(looked))
+        for attention in looked:
+            slide = next(s for s in evidence.slides if s.series_uid == attention.series_uid)
+            side = _SMALL if pictures else _LARGE
+            pictures.append(_of_a_slide(images.study_of(slide), slide, attention, side))
+    except Refusal as why:
+        remarks.append(f"A picture is left out: {why}")
+    return pictures, remarks
+
+
+def _of_the_scan(result: Result, evidence: Evidence, study: Study) -> Iterator[Picture]:
+    lesions = list(_lesions(result, evidence))
+    slices = cache(partial(_slices, evidence, study))
+    shown = [
+        (each, at)
+        for each in lesions
+        if (at := _slice_at(each.centre, slices(each.source), each.mask))
+    ]
+    draw = _Easel(result.basis.anchor.organ, cache(lambda name: read_slices(study, [name])))
+    saliency = result.findings[0].saliency if result.findings and evidence.scan else None
+    if shown:
+        key, image = shown[0]
+        beside = [each for each, _ in shown if slices(each.source) == slices(key.source)]
+        picture = draw.whole(image, key, beside)
+        unused = ". The model did not use it" * (Modality.IMAGING not in result.basis.modalities)
+        yield replace(picture, caption=picture.caption + unused)
+    if saliency:
+        weights = saliency.heat.weights()
+        peak = transform(saliency.affine, np.unravel_index(weights.argmax(), weights.shape))
+        if hottest := _slice_at(peak, slices(None), reach_mm=np.inf):
+            yield draw.heat(hottest, saliency, _SMALL if shown else _LARGE)
+    for each, image in shown:
+        yield draw.close(image, each, each.name if len(result.findings) > 1 else "Close view")
+
+
+def _lesions(result: Result, evidence: Evidence) -> Iterator[_Lesion]:
+    """Those with a risk, then the largest, then marks where nothing was measured, then organs."""
+    outlines, marks = list(evidence.outlines), [mark for mark in evidence.marks if mark.points]
+
+    def rank(finding: Finding) -> tuple[bool, bool, float]:
+        return not finding.predictions, finding.kind == "organ", -(finding.long_axis_mm or 0)
+
+    for finding in sorted(result.findings, key=rank):
+        name, size = lesion(result, finding), (finding.long_axis_mm, finding.volume_ml)
+        # A prognosis names its lesions only by their sizes.
+        same = [o for o in outlines if (long_axis_mm(o.mask), volume_ml(o.mask)) == size]
+        marked = [m for m in marks if m.id == finding.key] or [
+            m for m in marks if m.length_mm and (m.length_mm, None) == size
+        ]
+        if finding.mask:
+            yield _Lesion(name, _section(finding.mask), finding.mask, None)
+        elif same:
+            outlines.remove(same[0])
+            yield _Lesion(name, _section(same[0].mask), same[0].mask, same[0].source)
+        elif marked:
+            marks.remove(marked[0])
+            yield _Lesion(name, np.array(marked[0].points), None, marked[0].source)
+
+
+def _section(mask: Mask) -> Array:
+    voxels = mask.voxels()
+    areas = voxels.sum(axis=(1, 2))
+    largest = np.flatnonzero(areas == areas.max())
+    indices = np.argwhere(voxels)
+    return transform(mask.affine, indices[indices[:, 0] == largest[len(largest) // 2]])
+
+
+def _slices(evidence: Evidence, study: Study, source: Source | None) -> list[Slice]:
+    """Those in whose space a drawing is known to lie. On any other, it could miss its lesion."""
+    every = [
+        one
+        for instance in study.images
+        if instance.header.sop_class in MODALITIES and not instance.header.localizer
+        for one in placed(instance)
+    ]
+    if source is None:
+        names = set(evidence.scan.slices if evidence.scan else ())
+        return [one for one in every if one.name in names]
+    if drawing := study.instances.get(instance_uid(source.reference)):
+        named = drawn_on(study, drawing)
+        return (
+            [one for one in every if one.instance.header.sop_uid in named.images]
+            or [one for one in every if one.instance.header.series_uid in named.series]
+            or [one for one in every if one.frame_of_reference in named.frames_of_reference]
+        )
+    # A segmenter's mask is on the grid of the series that it was given.
+    grids = [o.mask.affine for o in evidence.outlines if o.source == source]
+    fitting = [one for one in every if any(_on_grid(one, grid) for grid in grids)]
+    return fitting if len({one.frame_of_reference for one in fitting}) == 1 else []
+
+
+def _on_grid(image: Slice, affine: Sequence[Sequence[float]]) -> bool:
+    corners = transform(plane_affine(image.plane), [(0, 0, 0), (0, 1, 0), (0, 0, 1)])
+    indices = to_index(affine, corners)
+    return bool(np.abs(indices - np.rint(indices)).max() < 0.2)
+
+
+def _slice_at(
+    point: Array, slices: Sequence[Slice], mask: Mask | None = None, reach_mm: float = 2.5
+) -> Slice | None:
+    """The nearest that shows the point; of equals, one that lies as the mask does."""
+    fits = []
+    normal = np.cross(*np.array(mask.affine)[:3, 1:3].T) if mask else np.zeros(3)
+    for one in slices:
+        affine = plane_affine(one.plane)
+        depth, row, column = to_index(affine, point)
+        if abs(depth) <= reach_mm and -1 < row < one.plane.rows and -1 < column < one.plane.columns:
+            fits.append((round(abs(depth), 1), -round(abs(affine[:3, 0] @ normal), 3), one))
+    return min(fits, key=lambda fit: (*fit[:2], fit[2].name))[2] if fits else None
+
+
+@dataclass(frozen=True)
+class _Easel:
+    organ: str
+    read: Callable[[str], Array]
+
+    def whole(self, image: Slice, key: _Lesion, lesions: Sequence[_Lesion]) -> Picture:
+        view = self._cropped(image, key)
+        pixels, window = self._grey(image, view)
+        labels = []
+        for each in lesions:
+            drawn = _drawn(each, view)
+            pixels[drawn] = OUTLINE
+            number = each.name.rpartition(" ")[2]
+            if drawn.any() and number.isdecimal():
+                top, right = np.argwhere(drawn)[:, 0].min(), np.argwhere(drawn)[:, 1].max()
+                labels.append((min(right / _LARGE, 0.94), max(top / _LARGE - 0.05, 0), number))
+        header = image.instance.header
+        series = f' "{header.description}"' if header.description else ""
+        kind = " ".join(filter(None, (view.plane, header.modality)))
+        caption = f"{key.drawing} in orange. {kind}{series}{window}"
+        return Picture(pixels, caption, _scale(view.side_mm), view.letters, tuple(labels))
+
+    def close(self, image: Slice, shown: _Lesion, caption: str) -> Picture:
+        reach = np.linalg.norm(shown.points - shown.centre, axis=1).max()
+        view = View.of(image, _SMALL).around(shown.centre, max(4.5 * reach, 50), _SMALL)
+        pixels, _ = self._grey(image, view)
+        pixels[_drawn(shown, view)] = OUTLINE
+        return Picture(pixels, caption, _scale(view.side_mm), view.letters)
+
+    def heat(self, image: Slice, saliency: Saliency, side: int) -> Picture:
+        affine, weights = np.array(saliency.affine), saliency.heat.weights()
+        view = View.of(image, side)
+        if side == _SMALL:
+            extent = np.linalg.norm(affine[:3, :3], axis=0) * weights.shape
+            centre = transform(affine, (np.array(weights.shape) - 1) / 2)
+            view = view.around(centre, 1.1 * extent.max(), side)
+        pixels = _heated(self._grey(image, view)[0], view.sample(weights, affine, 0))
+        caption = "Model's focus, most in green"
+        return Picture(pixels, caption, _scale(view.side_mm), view.letters)
+
+    def _cropped(self, image: Slice, key: _Lesion) -> View:
+        """To the body, since a CT's field may be mostly air and table."""
+        view = View.of(image, _LARGE)
+        pieces, count = ndimage.label(self.read(image.name) > _BODY_HU)
+        if image.instance.header.modality != "CT" or not count:
+            return view
+        areas = np.bincount(pieces.ravel())[1:]
+        body = np.argwhere(np.isin(pieces, 1 + np.flatnonzero(areas >= areas.max() / 5))[None])
+        affine = plane_affine(image.plane)
+        held = np.vstack([body, to_index(affine, key.points)])
+        low, high = held.min(axis=0), held.max(axis=0)
+        side = 1.15 * max((high - low + 1)[1:] * image.plane.spacing)
+        return view.around(transform(affine, (low + high) / 2), side, _LARGE)
+
+    def _grey(self, image: Slice, view: View) -> tuple[Array, str]:
+        values, window = self.read(image.name), ""
+        if MODALITIES[image.instance.header.sop_class] == "CT":
+            centre, width = LUNG_WINDOW if self.organ == "lung" else SOFT_TISSUE_WINDOW
+            low, window = centre - width / 2, f", W {width} L {centre}"
+        else:
+            low, high = np.percentile(values, (0.5, 99.5))
+            width = high - low or 1
+        levels = (view.sample(values, plane_affine(image.plane), low) - low) / width
+        return np.rint(levels.clip(0, 1) * 255).astype(np.uint8)[..., None].repeat(3, 2), window
+
+
+def _drawn(shown: _Lesion, view: View) -> Array:
+    """An outline lies just outside its lesion, and a ring around a point, so as to hide neither."""
+    if shown.mask:
+        padded = np.pad(shown.mask.voxels(), 1).astype(np.float32)
+        inside = view.sample(padded, shifted(shown.mask.affine, (-1, -1, -1)), 0) >= 0.5
+        return (
+            ndimage.binary_dilation(inside, np.ones((3, 3)), 2 + (view.pixels == _LARGE)) & ~inside
+        )
+    drawn = Image.new("1", (view.pixels, view.pixels))
+    if abs(to_index(view.affine, shown.centre)[0]) <= 2.5:
+        places = [(x, y) for x, y in (view.place(shown.points) * view.pixels - 0.5).tolist()]
+        if len(places) == 1:
+            ImageDraw.Draw(drawn).circle(places[0], 8 / view.side_mm * view.pixels, None, 1, 3)
+        else:
+            ImageDraw.Draw(drawn).line(places + places[:1], 1, 3)
+    return np.asarray(drawn)
+
+
+def _of_a_slide(study: Study, slide: Slide, attention: Attention, side: int) -> Picture:
+    pixels, scale = reduced(study, slide, side)
+    weights = np.pad(attention.heat.weights(), (0, 1))
+    rows, columns = (
+        ((np.arange(size) + 0.5) * scale / attention.cell_pixels).astype(int).clip(max=cells - 1)
+        for size, cells in zip(pixels.shape, weights.shape, strict=False)
+    )
+    longest = max(pixels.shape)
+    margins = [((longest - size) // 2, (longest - size + 1) // 2) for size in pixels.shape[:2]]
+    heated = _heated(pixels, weights[np.ix_(rows, columns)])
+    square = np.pad(heated, [*margins, (0, 0)], constant_values=235)
+    caption = "Model's focus on a slide, most in green"
+    return Picture(square, caption, _scale(longest * scale * slide.microns / 1000))
+
+
+def _heated(pixels: Array, weights: Array) -> Array:
+    stops = np.linspace(0, 1, len(_HEAT))
+    colours = np.stack([np.interp(weights, stops, channel) for channel in _HEAT.T], axis=-1)
+    cover = 0.6 * weights[..., None]
+    return np.rint(pixels * (1 - cover) + colours * cover).astype(np.uint8)
+
+
+def _scale(side_mm: float) -> tuple[float, str]:
+    """The longest round length within a quarter of the side."""
+    decade = 10 ** np.floor(np.log10(side_mm / 4))
+    length = max(step * decade for step in (1, 2, 5) if step * decade <= side_mm / 4 * 1.0001)
+    return float(length / side_mm), f"{length:g} mm"

@@ -1,0 +1,239 @@
+"""What the summary says, as plain values for its layout."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydicom import Dataset
+from pydicom.charset import python_encoding
+
+from gateway import __version__
+from gateway.dicom.headers import day, text, values
+from gateway.dicom.writing import local_time
+from gateway.edition import (
+    NOTICE,
+    Edition,
+    by_outcome,
+    classes,
+    lesion,
+    outcome,
+    points,
+    share,
+    signed,
+    sizes,
+    span,
+    stated,
+)
+from gateway.summary.lettering import UNSHOWN, legible
+from inference.values import Basis, Contribution, Explanation, Prediction, Result
+
+# The page grows with its text up to these limits, and past one it says what it leaves out.
+MOST_FINDINGS = 12
+MOST_BARS = 5
+LIST_CHARACTERS = 3000
+TEXT_CHARACTERS = 800
+_ELSEWHERE = "see the full report"
+_STATUS = {
+    "preliminary": ("Preliminary", "More evidence is awaited"),
+    "final": ("Final", ""),
+    "amended": ("Amended", "Replaces the earlier result"),
+    "entered-in-error": ("Withdrawn", ""),
+}
+_DIGEST = re.compile(r", content [0-9a-f]{12}$")
+_ABOUT_A_SERIES = 'The series "'
+
+
+def words(edition: Edition, source: Dataset | None, remarks: Sequence[str]) -> dict[str, Any]:
+    """`source` is the `template` of the study, if there is one."""
+    result, (status, meaning) = edition.result, _STATUS[edition.status]
+    issued = local_time(edition, source or Dataset())
+    said = {
+        **_identity(result.basis, source),
+        "status": status,
+        "meaning": meaning,
+        "revision": f"Revision {edition.revision}, {issued:%Y-%m-%d %H:%M %Z}",
+        "title": result.title,
+        "generated": result.generated_data,
+        "model": f"Model {result.model} version {result.version} · OncoGate {__version__}",
+        "notice": NOTICE,
+        "withdrawal": edition.withdrawal if edition.withdrawn else None,
+    }
+    return _fit(said if edition.withdrawn else said | _result(result, remarks))
+
+
+def _fit(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {key: _fit(value) for key, value in node.items()}
+    if isinstance(node, list | tuple):
+        return [*map(_fit, node)]
+    return clipped(node) if isinstance(node, str) else node
+
+
+def clipped(words: str) -> str:
+    cut = f"… (cut short: {_ELSEWHERE})" * (len(words) > TEXT_CHARACTERS)
+    return legible(words[:TEXT_CHARACTERS]) + cut
+
+
+def _identity(basis: Basis, source: Dataset | None) -> dict[str, Any]:
+    if source is None:
+        known = {"Patient ID": basis.subject.id, "EHR record": basis.subject.record}
+        known["Evidence as of"] = str(basis.anchor.date or "")
+        return {"names": [], "doubt": None, "identity": [pair for pair in known.items() if pair[1]]}
+    issuer, name = text(source, "IssuerOfPatientID"), text(source, "PatientName")
+    known = {
+        "Patient ID": text(source, "PatientID") or "none",
+        "Issuer": issuer,
+        "Born": str(day(text(source, "PatientBirthDate")) or ""),
+        "Sex": text(source, "PatientSex"),
+        "Study date": str(day(text(source, "StudyDate")) or ""),
+        "Accession": text(source, "AccessionNumber"),
+        "Study": text(source, "StudyDescription"),
+    }
+    declared = set(values(source, "SpecificCharacterSet")) & set(python_encoding)
+    doubt = None
+    if UNSHOWN in legible(name):
+        doubt = "Part of the name cannot be shown. Go by the patient ID."
+    elif not name.isascii() and not declared - {"", "ISO_IR 6"}:
+        doubt = "The study does not say how its name is encoded. Go by the patient ID."
+    return {
+        "names": [shown for each in enumerate(name.split("=")) if (shown := _written(*each))],
+        "doubt": doubt,
+        "identity": [pair for pair in known.items() if pair[1]],
+    }
+
+
+def _written(group: int, name: str) -> str:
+    """PS3.5 6.2.1: family, given, middle, prefix, suffix; in letters, ideographs, then sounds."""
+    family, *rest = (part.strip() for part in name.split("^"))
+    given = " ".join(filter(None, (*rest[2:3], *rest[:2], *rest[3:])))
+    return (" " if group else ", ").join(filter(None, (family, given)))
+
+
+def _result(result: Result, remarks: Sequence[str]) -> dict[str, Any]:
+    basis, findings = result.basis, result.findings
+    lesions = [
+        {"name": lesion(result, f), "size": ", ".join(sizes(f)), "note": f.note}
+        for f in findings[:MOST_FINDINGS]
+    ]
+    more = None
+    if rest := findings[MOST_FINDINGS:]:
+        noted = sum(bool(finding.note) for finding in rest)
+        more = f"{len(rest)} more findings{f', {noted} with a warning' * bool(noted)}: {_ELSEWHERE}"
+    outcomes = [(f, same) for f in findings for same in by_outcome(f)]
+    leading = [
+        number == 0 or bool(same[-1].group) or same[-1].points is not None
+        for number, (_, same) in enumerate(outcomes)
+    ]
+    used = [_DIGEST.sub("", stated(each)) for each in basis.used if each.name != "mark"]
+    if marks := len(basis.used) - len(used):
+        used.append(f"Reader's marks: {marks}")
+    explanation = next((f.explanation for f in findings if f.explanation), None)
+    return {
+        "lesions": lesions,
+        "more": more,
+        "about": lesion(result, outcomes[0][0]) if outcomes and len(findings) > 1 else None,
+        "risks": [_risk(result, o[1]) for o, lead in zip(outcomes, leading, strict=True) if lead],
+        "also": [
+            *(_aside(result, o[1]) for o, lead in zip(outcomes, leading, strict=True) if not lead),
+            *(classes(each) for finding in findings for each in finding.classifications),
+        ],
+        "drivers": explanation and _drivers(explanation, basis),
+        "cautions": _within(
+            [*_cautions(basis), *(("Note", remark) for remark in remarks)], "Warning", "warnings"
+        ),
+        "used": [words for _, words in _within([("", each) for each in used], "", "inputs")],
+    }
+
+
+def _risk(result: Result, predictions: list[Prediction]) -> dict[str, Any]:
+    *earlier, last = predictions
+    named, scored = outcome(result, last), None if last.points is None else points(last.points)
+    if last.probability is None:
+        return {
+            "label": f"Score for {named}",
+            "figure": scored,
+            "horizon": None,
+            "lines": ["This score gives no probability"],
+            "group": last.group,
+        }
+    sooner = [
+        f"{span(p.months)}: {share(p.probability)}" + (f" ({_interval(p)})" if p.interval else "")
+        for p in earlier
+        if p.months and p.probability is not None
+    ]
+    lines = (last.interval and f"95% interval {_interval(last)}", scored, " · ".join(sooner))
+    return {
+        "label": f"Risk of {named}",
+        "figure": share(last.probability),
+        "horizon": _horizon(last),
+        "lines": [*filter(None, lines)],
+        "group": last.group,
+    }
+
+
+def _interval(prediction: Prediction) -> str:
+    return " to ".join(map(share, prediction.interval or ()))
+
+
+def _horizon(prediction: Prediction) -> str | None:
+    months = prediction.months
+    return f"within {span(months)} of {prediction.origin}" if months else None
+
+
+def _aside(result: Result, predictions: list[Prediction]) -> str:
+    risk = _risk(result, predictions[-1:])
+    lines = "".join(f" ({line})" for line in risk["lines"])
+    return f"{risk['label']}: {' '.join(filter(None, (risk['figure'], risk['horizon'])))}{lines}"
+
+
+def _drivers(explanation: Explanation, basis: Basis) -> dict[str, Any]:
+    """The bars add up to the risk, from that of the reference patient."""
+    ranked = _ranked(explanation.contributions)
+    if len(ranked) > MOST_BARS:
+        rest = sum(each.change for each in ranked[MOST_BARS - 1 :])
+        ranked = [*ranked[: MOST_BARS - 1], Contribution(label="All others", change=rest)]
+    labels = {label: f"{label}: missing" for label in basis.missing}
+    labels |= {used.label: _DIGEST.sub("", stated(used)) for used in basis.used}
+    widest = max((abs(each.change) for each in ranked), default=0) or 1
+    details = {"Strongest features": explanation.features, "Pathways": explanation.pathways}
+    return {
+        "start": f"{explanation.reference} has {share(explanation.reference_risk)}. "
+        + ("Changes are in percentage points." if ranked else "Nothing moved the risk from there."),
+        "bars": [
+            (labels.get(each.label, each.label), signed(each.change), each.change / widest)
+            for each in ranked
+        ],
+        "details": [
+            (heading, ", ".join(f"{each.label} {signed(each.change)}" for each in top[:MOST_BARS]))
+            for heading, listed in details.items()
+            if (top := _ranked(listed))
+        ],
+    }
+
+
+def _ranked(contributions: Sequence[Contribution]) -> list[Contribution]:
+    shown = (each for each in contributions if round(each.change * 100, 1))
+    return sorted(shown, key=lambda each: -abs(each.change))
+
+
+def _cautions(basis: Basis) -> Iterator[tuple[str, str]]:
+    if missing := [*map(str.capitalize, basis.missing_modalities), *basis.missing]:
+        yield "Missing", " · ".join(missing)
+    yield from (("Assumed", assumption) for assumption in basis.assumed)
+    # Once a series is chosen, why each other one was not is for the report.
+    chosen = any(used.label.endswith("series") for used in basis.used)
+    for note in basis.notes:
+        if not (chosen and note.startswith(_ABOUT_A_SERIES)):
+            yield "Note", note
+
+
+def _within(rows: list[tuple[str, str]], heading: str, noun: str) -> list[tuple[str, str]]:
+    """The first rows that fit, then a count of the others."""
+    room = LIST_CHARACTERS
+    for number, (_, words) in enumerate(rows):
+        # A short row still takes a line.
+        room -= min(max(len(words), 100 if heading else 0), TEXT_CHARACTERS)
+        if room < 0:
+            left = f"{len(rows) - number} more {noun} do not fit on this page: {_ELSEWHERE}"
+            return [*rows[:number], (heading, left)]
+    return rows
