@@ -37,7 +37,8 @@ def drawn_on(study: Study, drawing: Instance) -> DrawnOn:
 def sources(result: Result, evidence: Evidence, images: StudyImages) -> list[Dataset]:
     """Every slice of the scan, every level of each slide, and each drawing with its images."""
     named = {source.reference for used in result.basis.used for source in used.sources}
-    named |= {each.source.reference for each in (*evidence.marks, *evidence.outlines)}
+    named |= {mark.source.reference for mark in evidence.marks}
+    named |= {outline.source.reference for outline in evidence.outlines}
     uids = set(map(instance_uid, evidence.scan.slices if evidence.scan else ()))
     slides, found = {slide.series_uid for slide in evidence.slides}, []
     for _, study in sorted(images.studies.items()):

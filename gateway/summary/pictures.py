@@ -181,7 +181,7 @@ def _slice_at(
         affine = plane_affine(one.plane)
         depth, row, column = to_index(affine, point)
         if abs(depth) <= reach_mm and -1 < row < one.plane.rows and -1 < column < one.plane.columns:
-            fits.append((round(abs(depth), 1), -round(abs(affine[:3, 0] @ normal), 3), one))
+            fits.append((round(abs(depth), 1), -round(abs(float(affine[:3, 0] @ normal)), 3), one))
     return min(fits, key=lambda fit: (*fit[:2], fit[2].name))[2] if fits else None
 
 
