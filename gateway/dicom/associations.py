@@ -4,6 +4,7 @@ import socket
 import ssl
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from typing import Any
 
 from pydicom.uid import UID, ExplicitVRLittleEndian, ImplicitVRLittleEndian
@@ -31,6 +32,7 @@ _SYNTAXES_NOT_SUPPORTED = 4
 
 # pynetdicom would otherwise format every message for a log that is thrown away.
 _config.LOG_HANDLER_LEVEL = "none"
+_config.LOG_REQUEST_IDENTIFIERS = _config.LOG_RESPONSE_IDENTIFIERS = False
 
 
 @contextmanager
@@ -78,9 +80,25 @@ def associated(
             raise NotAccepted(peer, refused)
         if not association.is_established:
             raise Unreachable(attempt.failure())
-        yield association
+        try:
+            yield association
+        except BaseException:
+            # An operation may be half done, and a release would wait for its end.
+            if association.is_established:
+                association.abort()
+            raise
     finally:
         association.release()
+
+
+def protection(association: Association) -> str | None:
+    """In words, if it has TLS."""
+    connection = association.dul.socket and association.dul.socket.socket
+    if not isinstance(connection, ssl.SSLSocket):
+        return None
+    seconds = ssl.cert_time_to_seconds(str((connection.getpeercert() or {})["notAfter"]))
+    end = datetime.fromtimestamp(seconds, UTC)
+    return f"{connection.version()}, its certificate valid until {end:%Y-%m-%d}"
 
 
 class NotAccepted(Unsupported):
