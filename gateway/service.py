@@ -3,35 +3,40 @@
 import os
 import socket
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import UTC
 from functools import partial
+from itertools import count
 
 import uvicorn
 from apscheduler.schedulers.background import BackgroundScheduler
+from fastapi import FastAPI
 from filelock import FileLock, Timeout
+from sqlalchemy.exc import SQLAlchemyError
 
+from gateway.dicom.acceptor import Services
 from gateway.dicom.listener import listening
-from gateway.errors import UsageError
+from gateway.errors import Outage, UsageError
 from gateway.logs import failure, log
-from gateway.routing import arrivals, commitment, completeness, intake, slide_folders, workflow
+from gateway.routing import arrivals, commitment, intake, slide_folders, workflow
+from gateway.routing.inflow import Inflow
 from gateway.routing.jobs import Jobs
 from gateway.settings import Settings
 from gateway.site import Site
 from gateway.store import audit
 from gateway.store.tables import now
-from gateway.web.app import create_app
+from gateway.web.app import create_app, create_waiting_app
 
-POLL_S = 0.25
+POLL_S, RECORD_S, DATABASE_RETRY_S = 0.25, 0.1, 2
 LONGEST_FOLDER_POLL_S = 10
 
 
 @contextmanager
-def running(settings: Settings) -> Iterator[Site]:
-    """Everything in the settings is checked before anything listens."""
+def running(settings: Settings, stop: threading.Event | None = None) -> Iterator[Site]:
+    """The settings are checked before any work is taken. `stop` ends a wait for the database."""
     os.umask(0o077)
-    site = Site(settings)
+    site = _once_the_database_answers(settings, stop or threading.Event())
     site.check_routes()
     _ = site.ehr, site.runtime
     if settings.ehr.folder and not settings.ehr.folder.is_dir():
@@ -49,27 +54,49 @@ def running(settings: Settings) -> Iterator[Site]:
             audit.record(
                 session, "start", live=[r.name for r in settings.routes if r.mode == "live"]
             )
+        intake.recover(site)
         jobs = stack.enter_context(Jobs(site, workflow.WORKFLOWS))
         stack.enter_context(_dispatching(site, jobs))
         stack.enter_context(_scheduling(site, jobs))
         stack.enter_context(receiving(site))
         if settings.slide_folders:
             stack.enter_context(_watching(site))
-        stack.enter_context(_serving(site, jobs, http))
+        app = create_app(site, partial(jobs.start, workflow.notified))
+        stack.enter_context(_serving(app, http))
         log.info("service.started", dicom_port=settings.dicom.port, http_port=settings.http.port)
         yield site
     log.info("service.stopped")
 
 
-def receiving(site: Site) -> AbstractContextManager[None]:
-    """The DICOM listener alone."""
-    return listening(
-        site.settings.dicom,
-        partial(intake.receive, site),
-        site.spool,
-        partial(completeness.sender_finished, site),
-        partial(commitment.reported, site),
-    )
+@contextmanager
+def receiving(site: Site) -> Iterator[None]:
+    """The DICOM listener, and the recording of what is acknowledged."""
+
+    def record(_: object) -> None:
+        site.spool.has_room()
+        intake.record_backlog(site)
+
+    services = Services(partial(Inflow, site), partial(commitment.reported, site))
+    with _repeating("recording", record, RECORD_S), listening(site.settings.dicom, services):
+        yield
+    with suppress(SQLAlchemyError, OSError):
+        intake.record_backlog(site)
+
+
+def _once_the_database_answers(settings: Settings, stop: threading.Event) -> Site:
+    """Until then the service is live and unready, and its DICOM port is closed."""
+    with ExitStack() as stack:
+        for attempt in count():
+            try:
+                return Site(settings)
+            except Outage as outage:
+                log.error("database.unavailable", reason=str(outage))
+            if not attempt:
+                http = stack.enter_context(_bind(settings))
+                stack.enter_context(_serving(create_waiting_app(), http))
+            if stop.wait(min(DATABASE_RETRY_S, 0.25 * 2 ** min(attempt, 8))):
+                break
+    raise SystemExit(0)
 
 
 def _bind(settings: Settings) -> socket.socket:
@@ -108,21 +135,30 @@ def _dispatching(site: Site, jobs: Jobs) -> Iterator[None]:
         thread.join()
 
 
-@contextmanager
-def _watching(site: Site) -> Iterator[None]:
+def _watching(site: Site) -> AbstractContextManager[None]:
     """Polls, since a network share reports no changes. One that is not mounted yet is awaited."""
-    watcher, stopping = slide_folders.Watcher(site), threading.Event()
     quiet_s = min(folder.quiet_period.total_seconds() for folder in site.settings.slide_folders)
+    pause_s = min(max(quiet_s / 2, POLL_S), LONGEST_FOLDER_POLL_S)
+    return _repeating("slide_folders", slide_folders.Watcher(site).look, pause_s)
+
+
+@contextmanager
+def _repeating(
+    name: str, work: Callable[[Callable[[], bool]], None], pause_s: float
+) -> Iterator[None]:
+    """`work` is given a function that says whether the service is stopping."""
+    stopping = threading.Event()
 
     def loop() -> None:
         while not stopping.is_set():
             try:
-                watcher.look(stopping.is_set)
+                work(stopping.is_set)
             except Exception as error:
-                log.error("slide_folders.failed", **failure(error))
-            stopping.wait(min(max(quiet_s / 2, POLL_S), LONGEST_FOLDER_POLL_S))
+                log.error(f"{name}.failed", **failure(error))
+                stopping.wait(DATABASE_RETRY_S)
+            stopping.wait(pause_s)
 
-    thread = threading.Thread(target=loop, name="slide folders", daemon=True)
+    thread = threading.Thread(target=loop, name=name, daemon=True)
     thread.start()
     try:
         yield
@@ -154,8 +190,7 @@ def _scheduling(site: Site, jobs: Jobs) -> Iterator[None]:
 
 
 @contextmanager
-def _serving(site: Site, jobs: Jobs, listener: socket.socket) -> Iterator[None]:
-    app = create_app(site, partial(jobs.start, workflow.notified))
+def _serving(app: FastAPI, listener: socket.socket) -> Iterator[None]:
     config = uvicorn.Config(
         app, log_config=None, access_log=False, server_header=False, timeout_graceful_shutdown=5
     )

@@ -19,6 +19,7 @@ class Role(StrEnum):
     OPERATOR = "operator"
     ADMIN = "admin"
     NOTIFIER = "notifier"
+    SENDER = "sender"
 
 
 @token.command()

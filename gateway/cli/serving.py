@@ -43,7 +43,7 @@ def serve(config: Config) -> None:
 
     logs.configure()
     stop = _stop_signal()
-    with service.running(settings):
+    with service.running(settings, stop):
         stop.wait()
 
 

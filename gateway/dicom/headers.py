@@ -4,11 +4,16 @@ import datetime as dt
 import math
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from pydicom import Dataset, config
+from pydicom.datadict import dictionary_VR, tag_for_keyword
+from pydicom.dataelem import RawDataElement, convert_raw_data_element
 from pydicom.multival import MultiValue
+from pydicom.tag import BaseTag
 from pydicom.uid import KeyObjectSelectionDocumentStorage
+from pydicom.valuerep import STR_VR
 
 from gateway.dicom.layers import Layer, Linked, read_layer
 from gateway.fhir.elements import Coding, Concept
@@ -108,10 +113,33 @@ def read_header(dataset: Dataset) -> Header:
 
 
 def values(dataset: Dataset, keyword: str) -> list[str]:
+    tag, encodings = _text_tag(keyword), dataset.original_character_set
+    raw = dataset.get_item(tag, keep_deferred=True) if tag else None
     try:
-        value = dataset.get(keyword)
+        if isinstance(raw, RawDataElement) and raw.value and raw.length <= 256 and encodings:
+            known = (encodings,) if isinstance(encodings, str) else tuple(encodings)
+            return [*_decoded(int(raw.tag), raw.VR, raw.value, raw.is_little_endian, known)]
+        return _strings(dataset.get(keyword)) if raw is not None or not tag else []
     except ValueError:
         return []
+
+
+@lru_cache(maxsize=1024)
+def _text_tag(keyword: str) -> BaseTag | None:
+    tag = tag_for_keyword(keyword)
+    return BaseTag(tag) if tag and dictionary_VR(tag) in STR_VR else None
+
+
+@lru_cache(maxsize=1024)
+def _decoded(
+    tag: int, vr: str | None, value: bytes, little: bool, encodings: tuple[str, ...]
+) -> list[str]:
+    """The slices of a series repeat most values, and pydicom is slow to convert one."""
+    raw = RawDataElement(BaseTag(tag), vr, len(value), value, 0, not vr, little)
+    return _strings(convert_raw_data_element(raw, encoding=[*encodings]).value)
+
+
+def _strings(value: Any) -> list[str]:
     items = value if isinstance(value, MultiValue) else [] if value is None else [value]
     return [str(item).replace("\0", "").strip() for item in items]
 

@@ -8,7 +8,7 @@ CANNOT_UNDERSTAND, PAST_A_LIMIT = 0xC000, 0xC001
 STORAGE_STATUSES = {
     SUCCESS: "Stored durably, or recognised as one of OncoGate's own results",
     OUT_OF_RESOURCES: "Not stored, for lack of disk space or of the database; send it again",
-    OTHER_STUDY: "STOW-RS only: it is not of the study that the URL names",
+    OTHER_STUDY: "Not of the study that the STOW-RS URL names, or fetched and not asked for",
     CANNOT_UNDERSTAND: "Unreadable, cut short, or without a study, series, class or instance UID",
     PAST_A_LIMIT: "Past one of the limits; sending it again will not help",
 }

@@ -1,6 +1,5 @@
 """Takes linked slide files from the watched folders into the same intake as a DICOM instance."""
 
-import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,7 +15,6 @@ from gateway.logs import failure, log
 from gateway.routing import intake
 from gateway.settings import SlideFolder
 from gateway.site import Site
-from gateway.store.spool import LEAST_FREE_BYTES
 from gateway.store.tables import InstanceRow
 
 DOUBTED, REPLACED = "its link is in doubt", "its file was replaced by another scan"
@@ -69,8 +67,7 @@ class Watcher:
 
     def _copy(self, entry: Entry) -> str | None:
         """Its digest in the spool, or None if it changed while it was read."""
-        free = shutil.disk_usage(self._site.settings.data_dir).free
-        if free - entry.path.stat().st_size < LEAST_FREE_BYTES:
+        if not self._site.spool.has_room(entry.path.stat().st_size):
             log.error("slide.no_room", slide=entry.place)
             return None
         with self._site.spool.begin() as partial, entry.path.open("rb") as file:

@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import insert, select
 from sqlalchemy.orm import Session
 
 from gateway.store.tables import AuditHead, AuditRecord, now
@@ -17,6 +20,13 @@ class Verdict:
     records: int
     head: str
     fault: str | None = None
+
+
+class Event(NamedTuple):
+    actor: str
+    action: str
+    target: str | None
+    detail: dict[str, Any]
 
 
 def record(
@@ -45,13 +55,26 @@ def record(
     return entry.number
 
 
+def record_all(session: Session, events: Sequence[Event]) -> int:
+    """As `record`, in one statement. Returns the first one's number."""
+    head = session.get_one(AuditHead, 1)
+    first, link, at, rows = head.number + 1, head.hash, now(), []
+    for number, event in enumerate(events, first):
+        entry = SimpleNamespace(number=number, at=at, patient=None, **event._asdict())
+        entry.hash = link = _link(link, entry)
+        rows.append(vars(entry))
+    session.execute(insert(AuditRecord), rows)
+    head.number, head.hash = first + len(rows) - 1, link
+    return first
+
+
 def verify(session: Session) -> Verdict:
     count, previous = 0, ""
     rows = select(*AuditRecord.__table__.columns).order_by(AuditRecord.number)
     for entry in session.execute(rows.execution_options(yield_per=5000)):
         if entry.number != count + 1:
             return Verdict(count, previous, f"record {count + 1} is missing")
-        if entry.hash != _link(previous, entry):  # type: ignore[arg-type]
+        if entry.hash != _link(previous, entry):
             return Verdict(count, previous, f"record {entry.number} was changed")
         count, previous = entry.number, entry.hash
     head = session.get(AuditHead, 1)
@@ -60,7 +83,7 @@ def verify(session: Session) -> Verdict:
     return Verdict(count, previous)
 
 
-def _link(previous: str, entry: AuditRecord) -> str:
+def _link(previous: str, entry: Any) -> str:
     fields = [
         entry.number,
         entry.at.isoformat(),

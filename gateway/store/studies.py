@@ -1,52 +1,90 @@
 """Stores received instances, and loads them again as studies."""
 
+from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
-from sqlalchemy import exists, select, update
+from sqlalchemy import exists, insert, select, update
 from sqlalchemy.orm import Session, aliased
 
 from gateway.dicom.headers import Header
 from gateway.dicom.studies import Instance
 from gateway.store import audit
-from gateway.store.spool import Spool
-from gateway.store.tables import InstanceRow, StudyRow, now
+from gateway.store.backlog import Receipt
+from gateway.store.spool import Sealed, Spool
+from gateway.store.tables import AuditRecord, InstanceRow, StudyRow, now
 
 
-def add_instance(
-    session: Session,
-    digest: str,
-    header: Header,
-    peer: str,
-    peer_system: str | None,
-    quiet: timedelta,
-) -> None:
-    """Its study is routed once nothing has come for `quiet`."""
-    study = session.scalar(select(StudyRow).filter_by(uid=header.study_uid))
-    if study is None:
-        study = StudyRow(uid=header.study_uid, accession="")
-        session.add(study)
-        session.flush()
-    study.accession = header.accession or study.accession
-    study.received_at, study.due_at = now(), now() + quiet
-    arrival = audit.record(session, "receive", study.id, actor=f"peer:{peer}", content=digest)
-    versions = session.scalars(select(InstanceRow).filter_by(sop_uid=header.sop_uid)).all()
-    if same := next((version for version in versions if version.digest == digest), None):
-        same.arrival = arrival
-    else:
-        session.add(
-            InstanceRow(
-                digest=digest,
-                study_id=study.id,
-                sop_uid=header.sop_uid,
-                header=header.model_dump(mode="json", exclude_defaults=True),
-                peer=peer,
-                peer_system=peer_system,
-                arrival=arrival,
+def add_instances(session: Session, receipts: Sequence[Receipt], quiet: timedelta) -> None:
+    """In order of arrival. A study is routed once nothing has come for `quiet`."""
+    studies = {uid: _study(session, uid) for uid in {r.header.study_uid for r in receipts}}
+    first = audit.record_all(
+        session,
+        [
+            audit.Event(
+                f"peer:{r.sender}",
+                "receive",
+                studies[r.header.study_uid].id,
+                {"content": r.digest} | ({"receipt": r.file.number} if r.file else {}),
             )
-        )
-    if former := {version.study_id for version in versions} - {study.id}:
-        changed = update(StudyRow).where(StudyRow.id.in_(former))
-        session.execute(changed.values(received_at=study.received_at, due_at=study.due_at))
+            for r in receipts
+        ],
+    )
+    same_uid = InstanceRow.sop_uid.in_({receipt.header.sop_uid for receipt in receipts})
+    versions = session.execute(select(InstanceRow.digest, InstanceRow.study_id).where(same_uid))
+    known = dict(versions.all())
+    new: dict[str, dict[str, Any]] = {}
+    again = []
+    for arrival, (header, digest, size, sender, system, fetched, _) in enumerate(receipts, first):
+        study, latest = studies[header.study_uid], {"arrival": arrival, "fetched": fetched}
+        if header.accession not in ("", study.accession):
+            study.accession = header.accession
+        if digest in known or digest in new:
+            again.append(latest | {"digest": digest})
+            continue
+        study.instance_count += 1
+        study.size_bytes += size
+        new[digest] = latest | {
+            "digest": digest,
+            "study_id": study.id,
+            "sop_uid": header.sop_uid,
+            "header": header.model_dump(mode="json", exclude_defaults=True),
+            "peer": sender,
+            "peer_system": system,
+        }
+    for statement, rows in ((insert(InstanceRow), [*new.values()]), (update(InstanceRow), again)):
+        if rows:
+            session.execute(statement, rows)
+    # With the studies from which an instance has now moved.
+    changed = StudyRow.id.in_({*known.values(), *(study.id for study in studies.values())})
+    session.execute(update(StudyRow).where(changed).values(received_at=now(), due_at=now() + quiet))
+
+
+def totals(session: Session, uid: str) -> tuple[int, int]:
+    """A study's instances and bytes."""
+    query = select(StudyRow.instance_count, StudyRow.size_bytes).filter_by(uid=uid)
+    count, size = session.execute(query).first() or (0, 0)
+    return count, size
+
+
+def has_content(session: Session, digest: str) -> bool:
+    return session.get(InstanceRow, digest) is not None
+
+
+def has_receipt(session: Session, uid: str, file: Sealed) -> bool:
+    """Recording one twice could put an instance's older version after its newer."""
+    study = select(StudyRow.id).filter_by(uid=uid).scalar_subquery()
+    query = select(AuditRecord.detail).filter_by(action="receive", target=study)
+    same = query.where(AuditRecord.detail["content"].as_string() == file.digest)
+    return any(detail.get("receipt") == file.number for detail in session.scalars(same))
+
+
+def _study(session: Session, uid: str) -> StudyRow:
+    study = session.scalar(select(StudyRow).filter_by(uid=uid))
+    if study is None:
+        session.add(study := StudyRow(uid=uid, accession=""))
+        session.flush()
+    return study
 
 
 def arrived(

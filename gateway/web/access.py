@@ -5,6 +5,7 @@ from typing import Annotated
 
 from fastapi import Depends, HTTPException, Request
 
+from gateway.settings import Peer
 from gateway.site import Site
 from gateway.store import audit, tokens
 from gateway.store.tables import Token
@@ -21,26 +22,41 @@ def actor(token: Token) -> str:
     return f"token:{token.id}"
 
 
+def _token(request: Request, site: Site) -> Token:
+    scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
+    with site.database.read() as session:
+        token = tokens.find(session, secret.strip()) if scheme.lower() == "bearer" else None
+    if token is None:
+        raise HTTPException(
+            401, "send a valid token as 'Authorization: Bearer ...'", {"WWW-Authenticate": "Bearer"}
+        )
+    return token
+
+
+def _denied(site: Site, token: Token, message: str) -> HTTPException:
+    with site.database.write() as session:
+        audit.record(session, "denied", actor=actor(token))
+    return HTTPException(403, message)
+
+
 def _holder(*roles: str) -> Callable[[Request, Site], Token]:
     def check(request: Request, site: CurrentSite) -> Token:
-        scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
-        with site.database.read() as session:
-            token = tokens.find(session, secret.strip()) if scheme.lower() == "bearer" else None
-        if token is None:
-            raise HTTPException(
-                401,
-                "send a valid token as 'Authorization: Bearer ...'",
-                {"WWW-Authenticate": "Bearer"},
-            )
-        if token.role not in roles:
-            with site.database.write() as session:
-                audit.record(session, "denied", actor=actor(token))
-            raise HTTPException(403, f"the role {token.role} may not do this")
+        if (token := _token(request, site)).role not in roles:
+            raise _denied(site, token, f"the role {token.role} may not do this")
         return token
 
     return check
 
 
+def _peer(request: Request, site: CurrentSite) -> Peer:
+    token = _token(request, site)
+    for peer in site.settings.dicom.peers:
+        if peer.token == token.name:
+            return peer
+    raise _denied(site, token, "no peer in the settings names this token")
+
+
+Sender = Annotated[Peer, Depends(_peer)]
 Reader = Annotated[Token, Depends(_holder("reader", "operator", "admin"))]
 # The EHR holds a token of this role, which can read nothing.
 Notifier = Annotated[Token, Depends(_holder("notifier", "operator", "admin"))]

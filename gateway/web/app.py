@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from gateway import checks
 from gateway.errors import UsageError
 from gateway.site import Site
-from gateway.web import fhir, subscriptions
+from gateway.web import fhir, stow, subscriptions
 from gateway.web.access import Reader
 from gateway.web.replies import problem
 
@@ -23,11 +23,10 @@ def create_app(site: Site, sweep: Callable[[str], None]) -> FastAPI:
     """`sweep` starts a search for changes, for the route of that name."""
     app = FastAPI(openapi_url=None)
     app.state.site, app.state.sweep = site, sweep
+    app.state.uploads = threading.Semaphore(site.settings.dicom.limits.associations)
     readiness = _Readiness(site)
 
-    @app.get("/health/live")
-    async def live() -> Response:
-        return JSONResponse({"live": True})
+    app.get("/health/live")(_live)
 
     @app.get("/health/ready")
     def ready() -> Response:
@@ -52,9 +51,30 @@ def create_app(site: Site, sweep: Callable[[str], None]) -> FastAPI:
     def failed(_: Request, error: Exception) -> Response:
         return problem(500, "internal error; see the log")
 
+    app.include_router(stow.router)
     app.include_router(subscriptions.router)
     app.include_router(fhir.router)
     return app
+
+
+def create_waiting_app() -> FastAPI:
+    """Answers in place of the application until the database does."""
+    app = FastAPI(openapi_url=None)
+    app.get("/health/live")(_live)
+
+    @app.get("/health/ready")
+    async def ready() -> Response:
+        return JSONResponse({"ready": False, "database": False}, 503)
+
+    @app.exception_handler(HTTPException)
+    async def unavailable(*_: object) -> Response:
+        return problem(503, "the database is unavailable", {"Retry-After": "5"})
+
+    return app
+
+
+async def _live() -> Response:
+    return JSONResponse({"live": True})
 
 
 class _Readiness:

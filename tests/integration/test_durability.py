@@ -3,16 +3,17 @@
 import json
 import re
 import signal
+import sqlite3
 import sys
-from contextlib import suppress
+from contextlib import closing
 
 import pytest
 from pynetdicom import AE, AllStoragePresentationContexts, evt
 
 from gateway.demo import records
 from gateway.dicom import sending
-from gateway.errors import Outage
 from gateway.settings import Peer
+from tests.caller import CT, Caller
 from tests.servers.oncogate import OncoGate
 from tests.servers.process import free_port, program, wait_for
 from tests.ward import kidney_record, kidney_study
@@ -45,9 +46,9 @@ def send(service, datasets):
     )
 
 
-def test_file_folder_and_database_are_synced_before_success(service, pacs, tmp_path):
+def test_an_instance_is_on_disk_under_some_name_from_before_its_success(service, pacs, tmp_path):
     trace = tmp_path / "trace"
-    calls = "trace=fsync,fdatasync,rename,renameat,renameat2,sendto"
+    calls = "trace=fsync,fdatasync,openat,link,linkat,unlink,unlinkat,pwrite64,sendto"
     service.launcher = [
         program("strace"),
         "-f",
@@ -61,25 +62,32 @@ def test_file_folder_and_database_are_synced_before_success(service, pacs, tmp_p
     ]
     service.configure(pacs[0]).start()
     send(service, kidney_study()[:3])
-    steps = {
-        "file": r"fsync\(\d+<.*/spool/incoming/",
-        "rename": r"rename.*/spool/incoming/",
-        "folder": r"fsync\(\d+<.*/spool/\w\w>",
-        "database": r"f(data)?sync\(\d+<.*oncogate.db-wal>",
-        # A P-DATA-TF PDU starts with 04 00.
-        "reply": r'sendto\(.*"\\4\\0',
-    }
-
-    def seen():
-        lines = trace.read_text().splitlines()
-        stores = {line.split()[0] for line in lines if re.search(steps["file"], line)}
-        ours = [line for line in lines if line.split()[0] in stores or "sendto" in line]
-        found = [
-            name for line in ours for name, pattern in steps.items() if re.search(pattern, line)
-        ]
-        return found if found.count("reply") == 3 else None
-
-    assert wait_for(seen) == list(steps) * 3
+    wait_for(lambda: not any((service.folder / "data/spool/incoming").iterdir()))
+    names = wait_for(
+        lambda: re.findall(r'pwrite64.*/incoming/(\w+)>, "OncoGate', trace.read_text())
+    )
+    # A P-DATA-TF PDU starts with 04 00.
+    reply = r'sendto\(.*"\\4\\0'
+    assert len(names) == 3
+    for name in names:
+        lines = iter(
+            wait_for(lambda n=name: re.search(rf"(?s).*unlink[^\n]*{n}", trace.read_text()))[
+                0
+            ].splitlines()
+        )
+        for step in (
+            rf"openat.*/incoming/{name}.*O_CREAT",
+            r"fsync\(\d+<.*/spool/incoming>",
+            rf"pwrite64.*/incoming/{name}>",
+            rf"fsync\(\d+<.*/incoming/{name}>",
+            rf" link.*/incoming/{name}",
+            r"fsync\(\d+<.*/spool/\w>",
+            r"f(data)?sync\(\d+<.*oncogate.db-wal>",
+            rf"unlink.*/incoming/{name}",
+        ):
+            assert any(re.search(step, line) for line in lines), step
+    found = re.findall(rf"(fsync\(\d+<.*/incoming/)|{reply}", trace.read_text())
+    assert ["file" if synced else "reply" for synced in found] == ["file", "reply"] * 3
 
 
 @pytest.mark.parametrize(
@@ -127,27 +135,36 @@ def test_kill_9_in_mid_case(service, pacs, request, after, database):
     assert "intact" in service.run("audit", "verify")
 
 
-def test_kill_9_during_intake_keeps_all_that_was_acknowledged(service, pacs):
-    *slices, outline = kidney_study()
-    service.configure(pacs[0]).start()
-    send(service, [outline, *slices[:4]])
-    service.kill()
+@pytest.mark.parametrize(
+    "after", ["gateway.store.studies:add_instances", "gateway.routing.intake:_commit"]
+)
+def test_kill_9_during_intake_keeps_all_that_was_acknowledged(service, pacs, after):
+    """Killed before the database's commit, and just after it. Nothing is sent again."""
+    service.configure(pacs[0])
     whole, service.launcher = (
         service.launcher,
-        [sys.executable, "-m", "tests.integration.crash", "gateway.store.studies:add_instance"],
+        [sys.executable, "-m", "tests.integration.crash", after],
     )
     service.start()
-    with suppress(Outage):
-        send(service, slices[4:])
-    assert wait_for(service.exit_code) == -signal.SIGKILL
+    study, database = kidney_study(), service.folder / "data/oncogate.db"
+    contexts = CT, (study[-1].SOPClassUID, CT[1])
+    with Caller(service.dicom_port) as caller, closing(sqlite3.connect(database, 60)) as other:
+        caller.associate(*contexts, calling="ORTHANC")
+        # While another writer has the database, no receipt can be recorded.
+        other.execute("BEGIN IMMEDIATE")
+        assert {caller.store(d, 3 if d is study[-1] else 1).Status for d in study} == {0}
+        other.rollback()
+        assert wait_for(service.exit_code) == -signal.SIGKILL
     service.kill()
 
     service.launcher = whole
     service.start()
-    send(service, slices[4:])
     (assessment,) = wait_for(service.assessments)
     assert "long axis 33.0 mm" in assessment["note"][0]["text"]
     assert list((service.folder / "data/spool/incoming").iterdir()) == []
+    with closing(sqlite3.connect(database)) as other:
+        receipts = other.execute("SELECT actor FROM audit WHERE action = 'receive'").fetchall()
+    assert receipts == [("peer:pacs",)] * len(study)
 
 
 def test_a_second_service_cannot_share_the_data_and_sigterm_ends_the_first(service, pacs, oncogate):

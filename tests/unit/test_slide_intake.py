@@ -1,31 +1,18 @@
-"""Slides from a watched folder, and large instances through the listener."""
+"""Slides from a watched folder."""
 
 import os
-import socket
-import subprocess
-import sys
-import tracemalloc
-from contextlib import contextmanager
-from functools import partial
 
 import numpy as np
 import openpyxl
 import pytest
-from pynetdicom import AE, evt
-from pynetdicom.pdu import P_DATA_TF
 from sqlalchemy import func, select
 from structlog.testing import capture_logs
 
 from gateway import checks, service
 from gateway.demo import records
-from gateway.dicom.listener import listening
-from gateway.dicom.sending import send
 from gateway.dicom.slides import slides_of
-from gateway.errors import Outage, UsageError
-from gateway.routing import intake
+from gateway.errors import UsageError
 from gateway.routing.slide_folders import Watcher
-from gateway.settings import Peer
-from gateway.store.spool import Partial
 from gateway.store.tables import AuditRecord, StudyRow
 from tests import slides as made
 from tests.servers.process import free_port, wait_for
@@ -208,71 +195,3 @@ def test_the_service_takes_a_slide_that_a_workbook_links(ward, folder, monkeypat
         wait_for(lambda: receipts(ward) == 1, 20)
     ((patient, study),) = usable(ward)
     assert patient == "1234" and made.pixels_of(study).shape == (256, 384, 3)
-
-
-@contextmanager
-def gateway(ward, spooling=True):
-    ward.restart(dicom={"port": free_port()})
-    dicom, spool = ward.site.settings.dicom, ward.site.spool if spooling else None
-    with listening(dicom, partial(intake.receive, ward.site), spool):
-        yield Peer(name="oncogate", ae_title="ONCOGATE", host="127.0.0.1", port=dicom.port)
-
-
-def spooled(ward, under=""):
-    return [path for path in (ward.folder / "data/spool" / under).rglob("*") if path.is_file()]
-
-
-@pytest.fixture
-def large():
-    return made.plain(np.tile(PIXELS, (6, 6, 1)), (256, 256))
-
-
-def test_a_streamed_instance_is_stored_with_the_same_bytes(ward, large):
-    for spooling in (True, False):
-        with gateway(ward, spooling) as peer:
-            send("PACS", peer, [large, large])
-    assert (len(spooled(ward)), receipts(ward)) == (1, 4)
-    assert np.array_equal(made.pixels_of(usable(ward)[0][1]), np.tile(PIXELS, (6, 6, 1)))
-
-
-def test_a_large_instance_is_never_in_memory(ward, tmp_path):
-    frames = [bytes(256 * 256 * 3)] * 400
-    made.instance((5120, 5120), (256, 256), frames).save_as(
-        tmp_path / "a", enforce_file_format=True
-    )
-    with gateway(ward) as peer:
-        titles = ["-aet", "PACS", "-aec", "ONCOGATE", peer.host, str(peer.port)]
-        tracemalloc.start()
-        try:
-            sender = [sys.executable, "-m", "pynetdicom", "storescu", "--required-contexts"]
-            subprocess.run([*sender, *titles, tmp_path / "a"], check=True)
-            peak = tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-    (stored,) = spooled(ward)
-    assert peak < stored.stat().st_size / 2
-
-
-def test_a_broken_off_or_unstorable_instance_leaves_nothing(ward, large, monkeypatch):
-    def break_off(event):
-        if isinstance(event.pdu, P_DATA_TF) and spooled(ward, "incoming"):
-            seen.append(True)
-            event.assoc.dul.socket.socket.shutdown(socket.SHUT_RDWR)
-
-    def full(*_):
-        raise OSError(28, "No space left on device")
-
-    seen, entity = [], AE("PACS")
-    entity.add_requested_context(large.SOPClassUID, large.file_meta.TransferSyntaxUID)
-    huge = made.instance((4096, 4096), (256, 256), [bytes(256 * 256 * 3)] * 256)
-    with gateway(ward) as peer:
-        handlers = [(evt.EVT_PDU_SENT, break_off)]
-        link = entity.associate(peer.host, peer.port, ae_title="ONCOGATE", evt_handlers=handlers)
-        assert "Status" not in link.send_c_store(huge) and seen
-        wait_for(lambda: not spooled(ward), 10)
-        with monkeypatch.context() as patch, pytest.raises(Outage, match="A700"):
-            patch.setattr(Partial, "write", full)
-            send("PACS", peer, [large])
-        assert spooled(ward) == []
-        send("PACS", peer, [large])
-    assert len(spooled(ward)) == 1

@@ -1,0 +1,131 @@
+"""What a peer pushes on one association or in one STOW-RS request, streamed into the spool."""
+
+from io import BytesIO
+
+from gateway.dicom import structure
+from gateway.dicom.headers import Header
+from gateway.dicom.refusals import OTHER_STUDY, Refused, past
+from gateway.logs import failure, log
+from gateway.routing import completeness, intake
+from gateway.routing.identity import peer_system
+from gateway.settings import Peer
+from gateway.site import Site
+from gateway.store.backlog import Receipt
+from gateway.store.spool import PREAMBLE_BYTES, Partial
+
+# How far past the limit an instance is read and dropped, to refuse it without ending the rest.
+GRACE_BYTES = 16 << 20
+# With this many receipts unrecorded, a sender waits for the database.
+LONGEST_BACKLOG = 1024
+_BLOCK_BYTES, _START_BYTES = 1 << 20, 4096
+
+
+class Inflow:
+    """Takes DICOM files one after another. With `study_uid`, those of other studies are refused."""
+
+    def __init__(self, site: Site, peer: Peer, study_uid: str | None = None) -> None:
+        self._site, self._peer, self._only = site, peer, study_uid
+        self._limit = site.settings.dicom.limits.instance_size
+        self._files = site.spool.durably_named()
+        self._block, self._held, self._size = memoryview(bytearray(_BLOCK_BYTES)), 0, 0
+        self._partial: Partial | None = None
+        self._error: Exception | None = None
+        self._start = b""
+        self._studies: set[str] = set()
+
+    def write(self, data: bytes | memoryview) -> None:
+        """A failure is kept for `end`. Raises `Refused` only far past the limit on size."""
+        self._size += len(data)
+        while data and not self._error:
+            count = min(len(data), _BLOCK_BYTES - self._held)
+            self._block[self._held : self._held + count] = data[:count]
+            data, self._held = data[count:], self._held + count
+            if self._held == _BLOCK_BYTES:
+                self._spill()
+        if self._size > self._limit + GRACE_BYTES:
+            self.end()
+
+    def end(self, fetched: bool = False) -> Header:
+        """Returns once the instance would survive a power cut, or raises `Refused`."""
+        try:
+            with intake.refusing(self._site, self._peer):
+                partial = None if self._error else self._spill()
+                if partial is None:
+                    raise past("instance_size") if self._size > self._limit else self._error  # type: ignore[misc]
+                if fetched:
+                    header = intake.checked_in(self._site, self._peer, partial, fetched)
+                else:
+                    header = self._stage(partial)
+        finally:
+            self._drop()
+            self._held, self._size, self._error = 0, 0, None
+        if not header.ours:
+            self._studies.add(header.study_uid)
+        return header
+
+    def named(self) -> tuple[str, str] | None:
+        """The class and UID that the last file gave for itself."""
+        return structure.named(BytesIO(self._start), self._site.settings.dicom.limits)
+
+    def finish(self) -> None:
+        """What was sent is safe already, so a failure here costs only the quiet period."""
+        try:
+            if self._studies:
+                intake.record_backlog(self._site)
+                completeness.sender_finished(self._site, self._peer, self._studies)
+        except Exception as error:
+            log.error("sender.not_finished", peer=self._peer.name, **failure(error))
+
+    def close(self) -> None:
+        """Removes what the sender broke off."""
+        self._drop()
+        self._files.close()
+
+    def _spill(self) -> Partial | None:
+        try:
+            if self._partial is None:
+                # The seal goes here. A preamble may also be the head of a program (PS3.10 7.5).
+                self._block[:PREAMBLE_BYTES] = bytes(PREAMBLE_BYTES)
+                self._start = bytes(self._block[: min(self._held, _START_BYTES)])
+                self._partial = self._next_file()
+            if self._size > self._limit:
+                raise past("instance_size")
+            self._partial.write(self._block[: self._held])
+        except (OSError, Refused) as error:
+            self._error = error
+            self._drop()
+        self._held = 0
+        return self._partial
+
+    def _next_file(self) -> Partial:
+        try:
+            return next(self._files)
+        except OSError:
+            self._files = self._site.spool.durably_named()
+            raise
+
+    def _stage(self, partial: Partial) -> Header:
+        site, peer, backlog = self._site, self._peer, self._site.spool.backlog
+        # Sealed first, so that the disk works while the header is read.
+        sealed = partial.seal(next(backlog.numbers), peer.name)
+        with partial.open() as file:
+            header = intake.read(site, file, partial.size)
+        if self._only not in (None, header.study_uid):
+            raise Refused(OTHER_STUDY, "Not of the study that the URL names")
+        if header.ours:
+            intake.receive(site, peer, header, partial)
+            return header
+        if len(backlog.waiting) >= LONGEST_BACKLOG:
+            intake.record_backlog(site)
+        intake.reserve(site, header.study_uid, partial)
+        partial.sync()
+        self._partial, system = None, peer_system(site.settings, peer)
+        backlog.waiting.append(
+            Receipt(header, sealed.digest, partial.size, peer.name, system, file=sealed)
+        )
+        return header
+
+    def _drop(self) -> None:
+        if self._partial:
+            self._partial.discard()
+        self._partial = None
