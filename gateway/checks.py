@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 
-from gateway.dicom import sending
+from gateway import peer_checks
 from gateway.errors import GatewayError, Outage, UsageError
 from gateway.fhir import genomics
 from gateway.fhir.folder import Unreadable
 from gateway.routing import slide_folders
-from gateway.routing.identity import peer_system
-from gateway.settings import Peer
+from gateway.routing.setbacks import AWAITING_COMMITMENT, REFUSED, UNSENT
 from gateway.site import Site
 from gateway.store.spool import LEAST_FREE_BYTES
+from gateway.store.tables import Delivery
 from inference.errors import InferenceError
 
 
@@ -47,7 +47,9 @@ def for_doctor(site: Site) -> Iterator[Check]:
     yield from for_readiness(site)
     yield Check("patient search", partial(_patient_search, site))
     for peer in site.settings.dicom.peers:
-        yield Check(f"peer {peer.name}", partial(_peer, site, peer))
+        for aspect, check in peer_checks.of(site, peer):
+            yield Check(f"peer {peer.name}{aspect}", partial(check, site, peer))
+    yield Check("deliveries", partial(_deliveries, site))
     for folder in site.settings.slide_folders:
         yield Check(f"slide folder {folder.name}", partial(slide_folders.check, site, folder))
 
@@ -96,11 +98,23 @@ def _models(site: Site) -> str:
     return f"{names or 'none'} on {site.runtime.name}"
 
 
-def _peer(site: Site, peer: Peer) -> str:
-    sending.echo(site.settings.dicom.ae_title, peer)
-    held = (
-        ""
-        if peer_system(site.settings, peer)
-        else "; it has no patient_id_system, so what it sends with no issuer is held"
+def _deliveries(site: Site) -> str:
+    """A destination that is down, or has refused something, fails."""
+    unfinished = (
+        select(Delivery.destination, Delivery.state, func.count(), func.min(Delivery.down_since))
+        .add_columns(func.max(Delivery.error))
+        .where(Delivery.state.in_((*UNSENT, AWAITING_COMMITMENT)))
+        .group_by(Delivery.destination, Delivery.state)
+        .order_by(Delivery.destination, Delivery.state)
     )
-    return f"answers C-ECHO{held}"
+    with site.database.read() as session:
+        groups = session.execute(unfinished).all()
+    lines = [
+        f"{destination}: {count} {state.replace('_', ' ')}"
+        + (f", down since {since:%Y-%m-%d %H:%M} UTC" if since else "")
+        + (f" ({error})" if error else "")
+        for destination, state, count, since, error in groups
+    ]
+    if any(state == REFUSED or since for _, state, _, since, _ in groups):
+        raise Outage("\n".join(lines))
+    return "\n".join(lines) or "none is waiting"

@@ -69,7 +69,7 @@ def associated(
     except (OSError, UnicodeError):
         raise Unreachable(f"the host of {peer.name}, {peer.host}, is unknown") from None
     association.unbind(evt.EVT_PDU_RECV, attempt.heard)
-    _leave_answers_to_the_caller(association)
+    leave_answers_to_the_caller(association)
     try:
         taken = {context.abstract_syntax for context in association.accepted_contexts}
         if refused := [
@@ -192,7 +192,7 @@ def _noting(errors: list[OSError]) -> type[ssl.SSLSocket]:
     return Noting
 
 
-def _leave_answers_to_the_caller(association: Association) -> None:
+def leave_answers_to_the_caller(association: Association) -> None:
     """Keeps pynetdicom's reactor thread from taking a response and dropping it as unexpected.
 
     A `send_*` call waits until the reactor says that it is paused. But the reactor still says so

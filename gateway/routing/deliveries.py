@@ -15,9 +15,8 @@ from gateway.dicom import sending
 from gateway.dicom.storing import Caveat
 from gateway.edition import WITHDRAWN, Edition
 from gateway.errors import Outage, UsageError
-from gateway.fhir import write_back
+from gateway.fhir import assessments, write_back
 from gateway.fhir.client import Server
-from gateway.fhir.elements import Json
 from gateway.logs import failure, log
 from gateway.routing import commitment, setbacks, subscribers
 from gateway.routing.cases import LONGEST_BACKOFF
@@ -40,6 +39,7 @@ BATCH = 50
 # What is referred to comes before what refers to it, and nothing is rejected before its
 # replacement is there.
 ORDER = ("seg", "map", "sr", "image", "pdf", "rejection")
+_NOTE = "DocumentReference"
 
 
 def objects(revision: Revision) -> dict[str, str]:
@@ -94,7 +94,9 @@ def plan(
 
     def add_to_ehr(what: Edition, state: str) -> None:
         if content := write_back.payload(what, site.settings.ehr.write_back):
-            add(EHR, [site.spool.put(json.dumps(content).encode())], what.withdrawn, state)
+            note = [] if content["resourceType"] == _NOTE else [assessments.document(what)]
+            files = [site.spool.put(json.dumps(each).encode()) for each in (content, *note)]
+            add(EHR, files, what.withdrawn, state)
 
     route = site.settings.route(revision.case.watch.route)
     wanted = {*(route.send_to if route else ()), *subscribers.interested(session, served)}
@@ -276,7 +278,7 @@ def _send(site: Site, delivery: Delivery) -> list[Caveat] | None:
             # Every notification is the same request.
             raise Unreachable(str(error)) from None
     elif delivery.destination == EHR and isinstance(site.ehr, Server):
-        _write_back(site.ehr, json.loads(paths[0].read_bytes()))
+        _write_back(site, site.ehr, delivery)
     elif peer := site.settings.peer(delivery.destination):
         return sending.send(site.settings.dicom.ae_title, peer, paths)
     else:
@@ -284,11 +286,20 @@ def _send(site: Site, delivery: Delivery) -> list[Caveat] | None:
     return None
 
 
-def _write_back(server: Server, content: Json) -> None:
+def _write_back(site: Site, server: Server, delivery: Delivery) -> None:
+    """A RiskAssessment has a note with it, for a site that then finds that its EHR takes none."""
+    content, *note = (json.loads(site.spool.path(digest).read_bytes()) for digest in delivery.files)
     try:
         write_back.send(server, content)
     except Outage as error:
-        if isinstance(error, Unreachable | Busy) or content["resourceType"] != "Bundle":
+        if isinstance(error, Unreachable | Busy) or not note:
             raise
-        advice = 'if it takes no RiskAssessment, set ehr.write_back.resource = "DocumentReference"'
-        raise Outage(f"{error}; {advice}") from None
+        # A note would not replace a RiskAssessment that the EHR has taken.
+        taken = select(Delivery.id).filter_by(case_id=delivery.case_id, destination=EHR)
+        with site.database.read() as session:
+            if session.scalar(taken.where(Delivery.sent_at.is_not(None)).limit(1)):
+                raise
+        if site.settings.ehr.write_back.resource != _NOTE:
+            advice = f'if it takes no RiskAssessment, set ehr.write_back.resource = "{_NOTE}"'
+            raise Outage(f"{error}; {advice}") from None
+        write_back.send(server, note[0])

@@ -1,0 +1,151 @@
+"""`doctor`'s checks of a peer, in the ways that its settings use it. None stores anything."""
+
+import ipaddress
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import timedelta
+
+from pydicom import uid
+from pydicom.uid import UID
+from sqlalchemy import func, select
+
+from gateway.connecting import expiry, tls_context
+from gateway.dicom import committing, sending, web_sending
+from gateway.dicom.associations import NotAccepted, associated
+from gateway.errors import Outage, UsageError
+from gateway.routing import commitment, deliveries
+from gateway.routing.identity import peer_system
+from gateway.routing.setbacks import AWAITING_COMMITMENT
+from gateway.settings import Peer, Route
+from gateway.site import Site
+from gateway.store.tables import Delivery, Token, now
+
+RENEW_WITHIN = timedelta(days=30)
+_CHOICES = {
+    "sr": (uid.Comprehensive3DSRStorage, ""),
+    "image": (uid.SecondaryCaptureImageStorage, '"image" in summary'),
+    "pdf": (uid.EncapsulatedPDFStorage, '"pdf" in summary'),
+    "rejection": (uid.KeyObjectSelectionDocumentStorage, "rejection_notes"),
+}
+
+PeerCheck = Callable[[Site, Peer], str]
+
+
+def of(site: Site, peer: Peer) -> Iterator[tuple[str, PeerCheck]]:
+    """Each with what follows the peer's name in the check's name."""
+    yield "", _reachable
+    if peer.tls or (peer.dicomweb and peer.dicomweb.tls.certificate_file):
+        yield " certificate", _own_certificate
+    if peer.token:
+        yield " token", _token
+    if _routes_to(site, peer):
+        yield " storage", _stow if peer.send_with == "stow" else _storage
+    if peer.commitment:
+        yield " commitment", _commitment
+
+
+def classes_for(site: Site, peer: Peer) -> set[UID]:
+    """What the routes' models can make, and what the peer chose."""
+    classes = {_CHOICES[kind][0] for kind in deliveries.chosen(peer) & _CHOICES.keys()}
+    for route in _routes_to(site, peer):
+        for manifest in (model.manifest for model in site.models(route)):
+            branches = manifest.fusion.branches.values() if manifest.fusion else ()
+            scans = [branch for branch in branches if branch.kind == "volume"]
+            slides = any(branch.kind == "slides" for branch in branches)
+            outlines = manifest.segmenter or route.outline_with or any(b.segments for b in scans)
+            made = {
+                uid.SegmentationStorage: outlines or slides,
+                uid.ParametricMapStorage: scans,
+                uid.VLWholeSlideMicroscopyImageStorage: slides and site.settings.slide_folders,
+            }
+            classes |= {sop_class for sop_class, is_made in made.items() if is_made}
+    return classes
+
+
+def _routes_to(site: Site, peer: Peer) -> list[Route]:
+    return [route for route in site.settings.routes if peer.name in route.send_to]
+
+
+def _reachable(site: Site, peer: Peer) -> str:
+    said = "has only DICOMweb"
+    if peer.has_address:
+        protection = sending.echo(site.settings.dicom.ae_title, peer)
+        said = f"answers C-ECHO over {protection}" if protection else "answers C-ECHO"
+    if peer_system(site.settings, peer):
+        return said
+    return f"{said}; it has no patient_id_system, so what it sends with no issuer is held"
+
+
+def _own_certificate(_site: Site, peer: Peer) -> str:
+    ends = []
+    for key, tls in (("tls", peer.tls), ("dicomweb.tls", peer.dicomweb and peer.dicomweb.tls)):
+        if tls:
+            tls_context(tls, key)
+            ends += [(end, tls.certificate_file)] if (end := expiry(tls)) else []
+    if not ends:
+        return "we present none; set certificate_file if it wants one"
+    end, file = min(ends)
+    if end < now():
+        raise UsageError(f"ours expired on {end:%Y-%m-%d}; renew {file}")
+    return f"ours is valid until {end:%Y-%m-%d}" + f"; renew {file}" * (end < now() + RENEW_WITHIN)
+
+
+def _token(site: Site, peer: Peer) -> str:
+    with site.database.read() as session:
+        if not session.scalar(select(Token).filter_by(name=peer.token, revoked_at=None)):
+            raise UsageError(
+                f"there is no token {peer.token}; make it with `oncogate token create`"
+            )
+    return f"sends by STOW-RS with {peer.token}"
+
+
+def _storage(site: Site, peer: Peer) -> str:
+    classes = classes_for(site, peer)
+    if refused := sending.unaccepted(site.settings.dicom.ae_title, peer, classes):
+        keys = " and ".join(key for name, key in _CHOICES.values() if key and name in refused)
+        fix = f"allow it there, or drop {keys}" if keys else "allow it there"
+        if uid.Comprehensive3DSRStorage in refused and not peer.summary:
+            fix += ', or set summary = "image"'
+        raise Outage(f"it does not accept {_names(refused)}; {fix}")
+    return f"accepts {_names(classes)}"
+
+
+def _stow(_site: Site, peer: Peer) -> str:
+    web_sending.probe(peer)
+    return "answers STOW-RS"
+
+
+def _commitment(site: Site, peer: Peer) -> str:
+    """A report goes to the service's listener, so only its records show the way back."""
+    own = site.settings.dicom
+    try:
+        with associated(own.ae_title, peer, [committing.PUSH_MODEL]):
+            pass
+    except NotAccepted as error:
+        raise Outage(f"{error}; allow it there, or set commitment = false") from None
+    way_back = f"it must be able to call {own.ae_title} on port {own.port} as {peer.ae_title}"
+    if _is_loopback(own.host) and not _is_loopback(peer.host):
+        way_back += f", which dicom.host = {own.host} prevents"
+    with site.database.read() as session:
+        its = Delivery.destination == peer.name
+        last = session.scalar(select(func.max(Delivery.committed_at)).where(its))
+        overdue = session.scalar(
+            select(func.max(Delivery.sent_at))
+            .where(its, Delivery.state == AWAITING_COMMITMENT)
+            .where(Delivery.sent_at < now() - commitment.SHORTEST_SILENCE)
+        )
+    if overdue and not (last and last > overdue):
+        raise Outage(f"it has not committed what went at {overdue:%Y-%m-%d %H:%M} UTC; {way_back}")
+    if last:
+        return f"last committed at {last:%Y-%m-%d %H:%M} UTC"
+    return f"takes requests; to report on a new association, {way_back}"
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def _names(classes: set[UID]) -> str:
+    return ", ".join(sorted(each.name.removesuffix(" Storage") for each in classes))
