@@ -8,10 +8,11 @@ from pydicom import Dataset
 from pydicom.sr.coding import Code
 from pydicom.uid import VLWholeSlideMicroscopyImageStorage
 
-from gateway.dicom import provenance, seg, sr, summaries
+from gateway.dicom import seg, sr, summaries
 from gateway.dicom.attention import attention_maps
 from gateway.dicom.headers import MANUFACTURER
 from gateway.dicom.images import StudyImages
+from gateway.dicom.provenance import Provenance
 from gateway.dicom.rejection import rejection_note
 from gateway.dicom.saliency import saliency_map
 from gateway.dicom.slices import instance_uid
@@ -69,14 +70,15 @@ def render(
     study = images.studies.get(edition.result.basis.anchor.study_uid or "")
     source = _header(study, evidence.scan, edition.result.basis.subject.id) if study else None
     maps, page = _maps(edition, evidence, images, organ), None
+    origins = Provenance(edition.result, evidence, images, study, catalogue)
     if IMAGE in wanted or PDF in wanted:
-        page = Page(edition, source, *key_pictures(edition.result, evidence, images, study))
+        page = Page(edition, source, *key_pictures(origins))
     files = {name: encode(each) for name, each in maps.items()}
     pdf = page.pdf if page and PDF in wanted else None
     if study is None or source is None:
         return Documents(maps=files, pdf=pdf)
     mask = seg.segmentation(edition, evidence.scan, study, organ) if evidence.scan else None
-    sources = [source, *provenance.sources(edition.result, evidence, images)]
+    sources = [source, *origins.sources()]
     report = sr.report(edition, sources, organ, mask, past.reports, maps=[*maps.values()])
     extras = _summaries(edition, page, source, report, wanted) if page else {}
     return Documents(

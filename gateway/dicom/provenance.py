@@ -1,57 +1,90 @@
-"""The instances that a result rests on, and the images that a reader drew on."""
+"""The instances that a result rests on, and the slices that each lesion was drawn on."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 from pydicom import Dataset
 
-from gateway.dicom.headers import nested
 from gateway.dicom.images import StudyImages
 from gateway.dicom.pyramids import stacks
-from gateway.dicom.slices import instance_uid
-from gateway.dicom.studies import Instance, Study
+from gateway.dicom.series import plane_affine
+from gateway.dicom.slices import MODALITIES, Slice, instance_uid, placed
+from gateway.dicom.studies import Study
 from gateway.dicom.writing import cited
-from inference.values import Evidence, Result
+from gateway.fhir.catalogue import Catalogue
+from gateway.routing import lesions
+from inference.geometry import Mask, to_index, transform
+from inference.values import Evidence, Mark, Outline, Result
 
 
 @dataclass(frozen=True)
-class DrawnOn:
-    """What a reader's SEG, SR, structure set or presentation state names."""
+class Provenance:
+    """`study` is the anchor's."""
 
-    images: frozenset[str]
-    series: frozenset[str]
-    frames_of_reference: frozenset[str]
+    result: Result
+    evidence: Evidence
+    images: StudyImages
+    study: Study | None
+    catalogue: Catalogue
 
-
-def drawn_on(study: Study, drawing: Instance) -> DrawnOn:
-    dataset, images = drawing.attributes(), {i.header.sop_uid: i.header for i in study.images}
-
-    def named(*keywords: str) -> set[str]:
-        return {str(value) for keyword in keywords for value in nested(dataset, keyword) if value}
-
-    uids = named("ReferencedSOPInstanceUID") & set(images)
-    series = {images[uid].series_uid for uid in uids} or named("SeriesInstanceUID")
-    frames = named("FrameOfReferenceUID", "ReferencedFrameOfReferenceUID")
-    return DrawnOn(frozenset(uids), frozenset(series), frozenset(frames))
-
-
-def sources(result: Result, evidence: Evidence, images: StudyImages) -> list[Dataset]:
-    """Every slice of the scan, every level of each slide, and each drawing with its images."""
-    named = {source.reference for used in result.basis.used for source in used.sources}
-    named |= {mark.source.reference for mark in evidence.marks}
-    named |= {outline.source.reference for outline in evidence.outlines}
-    uids = set(map(instance_uid, evidence.scan.slices if evidence.scan else ()))
-    slides, found = {slide.series_uid for slide in evidence.slides}, []
-    for _, study in sorted(images.studies.items()):
-        own = named & set(study.instances)
-        for uid in own - {image.header.sop_uid for image in study.images}:
-            own = own | drawn_on(study, study.instances[uid]).images
-        for stack in stacks(study)[0] if slides else ():
-            if stack.slide.series_uid in slides:
-                own |= {part.header.sop_uid for level in stack.levels for part in level}
+    def sources(self) -> list[Dataset]:
+        """Every slice of the scan, every level of each slide, and each drawing with its images."""
+        evidence, used = self.evidence, self.result.basis.used
+        uids = {source.reference for each in used for source in each.sources}
+        uids |= set(map(instance_uid, evidence.scan.slices if evidence.scan else ()))
+        drawings: list[Mark | Outline] = [*evidence.marks, *evidence.outlines]
+        for drawing in drawings:
+            uids.add(drawing.source.reference)
+            uids |= {one.instance.header.sop_uid for one in self.under(drawing)}
+        for slide in evidence.slides:
+            for stack in stacks(self.images.study_of(slide))[0]:
+                if stack.slide.series_uid == slide.series_uid:
+                    uids |= {part.header.sop_uid for level in stack.levels for part in level}
         # No archive holds a slide that came from a folder.
-        found += [
+        return [
             cited(instance.header)
+            for _, study in sorted(self.images.studies.items())
             for uid, instance in sorted(study.instances.items())
-            if (uid in own or uid in uids) and not instance.header.linked
+            if uid in uids and not instance.header.linked
         ]
-    return found
+
+    def under(self, drawing: Mark | Outline | None) -> list[Slice]:
+        """The slices in whose space a drawing is known to lie, or with None those of the scan."""
+        every = self._slices
+        if drawing is None or not every:
+            names = set(self.evidence.scan.slices if self.evidence.scan else ())
+            return [one for one in every if one.name in names]
+        if isinstance(drawing, Outline) and drawing.source.kind == "model":
+            fitting = [one for one in every if _on_grid(one, drawing.mask)]
+            return fitting if len({one.frame_of_reference for one in fitting}) == 1 else []
+        origin = self._seen.origin(drawing)
+        images = getattr(origin, "images", frozenset())
+        if named := [one for one in every if images & {one.name, instance_uid(one.name)}]:
+            return named
+        if origin.series:
+            return [one for one in every if one.instance.header.series_uid in origin.series]
+        return [
+            one for one in every if one.frame_of_reference == (origin.frame_of_reference or None)
+        ]
+
+    @cached_property
+    def _seen(self) -> lesions.Lesions:
+        assert self.study
+        return lesions.find(self.study, self.result.basis.anchor.organ, self.catalogue)
+
+    @cached_property
+    def _slices(self) -> list[Slice]:
+        return [
+            one
+            for instance in (self.study.images if self.study else ())
+            if instance.header.sop_class in MODALITIES and not instance.header.localizer
+            for one in placed(instance)
+        ]
+
+
+def _on_grid(image: Slice, mask: Mask) -> bool:
+    """A segmenter's mask is on the grid of the series that it was given."""
+    corners = transform(plane_affine(image.plane), [(0, 0, 0), (0, 1, 0), (0, 0, 1)])
+    indices = to_index(mask.affine, corners)
+    return bool(np.abs(indices - np.rint(indices)).max() < 0.2)

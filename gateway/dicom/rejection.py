@@ -21,14 +21,14 @@ def rejection_note(edition: Edition, source: Dataset, rejected: Sequence[Dataset
         observer_device_context=observer(edition),
         description=one_line(edition.withdrawal),
     )
-    for each in content[0].ContentSequence:
-        # TID 2010 gives a reference no concept name.
-        if "ReferencedSOPSequence" in each:
-            del each.ConceptNameCodeSequence
     note = hd.ko.KeyObjectSelectionDocument(
         evidence=rejected,
         content=content,
         **identification(edition, "rejection", source.StudyInstanceUID),
     )
+    for each in note.ContentSequence:
+        # TID 2010 gives a reference no concept name.
+        if "ReferencedSOPSequence" in each:
+            del each.ConceptNameCodeSequence
     finish(note, edition, source)
     return note

@@ -54,6 +54,7 @@ def saliency_map(
         content_description=CONTENT_DESCRIPTION,
         **identification(edition, "saliency"),
     )
+    _ascend(written)
     side = edition.result.basis.anchor.side
     written.SharedFunctionalGroupsSequence[0].FrameAnatomySequence = [
         item(
@@ -63,6 +64,19 @@ def saliency_map(
     ]
     finish_on(written, edition, scan, study, sources)
     return written
+
+
+def _ascend(written: Dataset) -> None:
+    """Puts the frames in order along their normal. highdicom runs against it."""
+    groups = written.PerFrameFunctionalGroupsSequence
+    shared = written.SharedFunctionalGroupsSequence[0].PlaneOrientationSequence[0]
+    normal = np.cross(*np.reshape(shared.ImageOrientationPatient, (2, 3)))
+    order = np.argsort([normal @ g.PlanePositionSequence[0].ImagePositionPatient for g in groups])
+    frames = np.frombuffer(written.FloatPixelData, "<f4").reshape(len(groups), -1)
+    written.FloatPixelData = frames[order].tobytes()
+    written.PerFrameFunctionalGroupsSequence = [groups[index] for index in order]
+    for number, each in enumerate(written.PerFrameFunctionalGroupsSequence, start=1):
+        each.FrameContentSequence[0].DimensionIndexValues = number
 
 
 def _on_slices(saliency: Saliency, scan: Scan) -> tuple[int, Array]:

@@ -1,7 +1,7 @@
 """Writes a revision's DICOM objects into the spool."""
 
 from collections.abc import Collection, Sequence
-from itertools import chain, takewhile
+from itertools import takewhile
 
 from pydicom import Dataset, dcmread
 from sqlalchemy import select
@@ -9,8 +9,8 @@ from sqlalchemy import select
 from gateway.dicom import documents
 from gateway.dicom.images import StudyImages, study_uids
 from gateway.edition import WITHDRAWN, Edition
-from gateway.routing.deliveries import SUPERSEDED
-from gateway.settings import Peer
+from gateway.routing import deliveries
+from gateway.routing.setbacks import PENDING, REFUSED
 from gateway.site import Site
 from gateway.store.tables import Case, Delivery, Revision, StudyRow
 from inference.values import Evidence
@@ -25,13 +25,10 @@ def render(
     if evidence:
         study_uid = edition.result.basis.anchor.study_uid
         images = images_of(site, evidence, {study_uid, *study_uids(evidence)})
-    takers = _takers(site, draft) if draft.released else {}
-    wanted: set[str] = {kind for peer in takers for kind in peer.summary}
-    if any(peer.rejection_notes for peer in takers):
-        wanted.add(documents.REJECTION)
+    wanted, rejectable = _taken(site, draft) if draft.released else (set(), set())
     if not (edition.withdrawn or edition.result.basis.anchor.study_uid):
         wanted.clear()
-    past = _past(site, draft, published, takers)
+    past = _past(site, draft, published, rejectable)
     return documents.render(edition, evidence, images, site.catalogue, past, wanted)
 
 
@@ -50,24 +47,31 @@ def images_of(site: Site, evidence: Evidence, uids: Collection[str | None]) -> S
     return StudyImages.of(evidence, [load() for load in loaders])
 
 
-def _takers(site: Site, draft: Revision) -> dict[Peer, set[str]]:
-    """The peers that the revision may go to, each with the files that it may hold by then."""
+def _taken(site: Site, draft: Revision) -> tuple[set[str], set[str]]:
+    """The kinds of object that the revision's peers take, and the files that those who take
+    rejection notes may hold. An archive may refuse a note that names what it never got."""
     with site.database.read() as session:
         route = site.settings.route(session.get_one(Case, draft.case_id).watch.route)
-        query = select(Delivery).filter_by(case_id=draft.case_id).order_by(Delivery.id)
-        earlier = session.scalars(query).all()
-    held: dict[str, set[str]] = {}
-    for delivery in earlier:
-        if delivery.withdraws:
-            held.pop(delivery.destination, None)
-        elif delivery.attempts or delivery.state != SUPERSEDED:
-            held.setdefault(delivery.destination, set()).update(delivery.files)
-    names = {*held, *(route.send_to if route and draft.status != WITHDRAWN else ())}
-    return {p: held.get(p.name, set()) for p in site.settings.dicom.peers if p.name in names}
+        holders = deliveries.holding(session, draft.case_id)
+        earlier = session.scalars(select(Delivery).filter_by(case_id=draft.case_id)).all()
+    # What is still pending may go out before this revision is published.
+    out = [
+        each
+        for each in earlier
+        if each.sent_at or each.state == PENDING or (each.attempts and each.state != REFUSED)
+    ]
+    names = {*holders, *(d.destination for d in out if d.state == PENDING and not d.withdraws)}
+    names.update(route.send_to if route and draft.status != WITHDRAWN else ())
+    peers = [peer for peer in site.settings.dicom.peers if peer.name in names]
+    rejecting = {peer.name for peer in peers if peer.rejection_notes}
+    return (
+        set[str]().union(*holders.values(), *map(deliveries.chosen, peers)),
+        {file for each in out if each.destination in rejecting for file in each.files},
+    )
 
 
 def _past(
-    site: Site, draft: Revision, published: Sequence[Revision], takers: dict[Peer, set[str]]
+    site: Site, draft: Revision, published: Sequence[Revision], rejectable: set[str]
 ) -> documents.Past:
     def read(digest: str) -> Dataset:
         return dcmread(site.spool.path(digest), stop_before_pixels=True)
@@ -77,11 +81,9 @@ def _past(
         return documents.Past(reports)
     standing = {
         digest: read(digest)
-        for r in takewhile(lambda r: r.status != WITHDRAWN, reversed(published))
-        if r.released == draft.released
-        for digest in filter(None, (r.sr, r.seg, *r.maps, *chain(*r.extras.values())))
+        for revision in takewhile(lambda r: r.status != WITHDRAWN, reversed(published))
+        if revision.released == draft.released
+        for digest in deliveries.objects(revision)
     }
-    # An archive may refuse a note that names an object which it never got.
-    held = {digest for peer, files in takers.items() if peer.rejection_notes for digest in files}
-    rejectable = {each.SOPInstanceUID for digest, each in standing.items() if digest in held}
-    return documents.Past(reports, [*standing.values()], rejectable)
+    uids = {each.SOPInstanceUID for digest, each in standing.items() if digest in rejectable}
+    return documents.Past(reports, [*standing.values()], uids)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from itertools import islice
 
 import numpy as np
@@ -10,10 +10,9 @@ from PIL import Image, ImageDraw
 from scipy import ndimage
 
 from gateway.dicom.attention import reduced
-from gateway.dicom.images import StudyImages
-from gateway.dicom.provenance import drawn_on
+from gateway.dicom.provenance import Provenance
 from gateway.dicom.series import plane_affine, read_slices
-from gateway.dicom.slices import MODALITIES, Slice, instance_uid, placed
+from gateway.dicom.slices import MODALITIES, Slice
 from gateway.dicom.studies import Study
 from gateway.edition import lesion
 from gateway.summary.views import View
@@ -21,7 +20,7 @@ from inference.errors import Refusal
 from inference.geometry import Array, Mask, shifted, to_index, transform
 from inference.heat import Attention, Saliency
 from inference.measuring import long_axis_mm, volume_ml
-from inference.values import Evidence, Finding, Modality, Result, Slide, Source
+from inference.values import Evidence, Finding, Mark, Modality, Outline, Result, Slide
 
 # Centre and width, in Hounsfield units.
 LUNG_WINDOW, SOFT_TISSUE_WINDOW = (-600, 1500), (50, 400)
@@ -48,62 +47,61 @@ class Picture:
 
 @dataclass(frozen=True)
 class _Lesion:
-    """`points` are a mask's largest section, or a mark's own. `source` is None for the model's."""
+    """`points` are a mask's largest section, or a mark's own. `drawing` is None for the model's."""
 
     name: str
     points: Array
     mask: Mask | None
-    source: Source | None
+    drawing: Mark | Outline | None
 
     @property
     def centre(self) -> Array:
         return self.points.mean(axis=0)
 
     @property
-    def drawing(self) -> str:
-        who = "Reader's" if self.source and self.source.kind != "model" else "Model's"
+    def described(self) -> str:
+        who = "Reader's" if self.drawing and self.drawing.source.kind != "model" else "Model's"
         return f"{who} {'outline' if self.mask else 'mark'}"
 
 
-def key_pictures(
-    result: Result, evidence: Evidence, images: StudyImages, study: Study | None
-) -> tuple[list[Picture], list[str]]:
+def key_pictures(origins: Provenance) -> tuple[list[Picture], list[str]]:
     """The first is the key image. A picture that cannot be made costs only a remark."""
     pictures: list[Picture] = []
-    remarks, first = [], result.findings[:1]
-    looked = [attention for finding in first for attention in finding.attention][:1]
+    remarks: list[str] = []
+    looked = [each for finding in origins.result.findings for each in finding.attention][:1]
     try:
-        if study:
-            pictures += islice(_of_the_scan(result, evidence, study), MOST_PICTURES - len(looked))
-        for attention in looked:
-            slide = next(s for s in evidence.slides if s.series_uid == attention.series_uid)
-            side = _SMALL if pictures else _LARGE
-            pictures.append(_of_a_slide(images.study_of(slide), slide, attention, side))
+        pictures += islice(_of_the_scan(origins), MOST_PICTURES - len(looked))
     except Refusal as why:
-        remarks.append(f"A picture is left out: {why}")
+        remarks.append(f"The key image is left out: {why}")
+    for attention in looked:
+        slide = next(s for s in origins.evidence.slides if s.series_uid == attention.series_uid)
+        side = _SMALL if pictures else _LARGE
+        try:
+            pictures.append(_of_a_slide(origins.images.study_of(slide), slide, attention, side))
+        except Refusal as why:
+            remarks.append(f"The slide's picture is left out: {why}")
     return pictures, remarks
 
 
-def _of_the_scan(result: Result, evidence: Evidence, study: Study) -> Iterator[Picture]:
-    lesions = list(_lesions(result, evidence))
-    slices = cache(partial(_slices, evidence, study))
+def _of_the_scan(origins: Provenance) -> Iterator[Picture]:
+    result = origins.result
+    draw = _Easel(result.basis.anchor.organ, cache(lambda n: read_slices(origins.study, [n])))
     shown = [
-        (each, at)
-        for each in lesions
-        if (at := _slice_at(each.centre, slices(each.source), each.mask))
+        (each, image)
+        for each in _lesions(result, origins.evidence)
+        if (image := _slice_at(each.centre, origins.under(each.drawing), each.mask))
     ]
-    draw = _Easel(result.basis.anchor.organ, cache(lambda name: read_slices(study, [name])))
-    saliency = result.findings[0].saliency if result.findings and evidence.scan else None
     if shown:
         key, image = shown[0]
-        beside = [each for each, _ in shown if slices(each.source) == slices(key.source)]
+        series = image.instance.header.series_uid
+        beside = [each for each, own in shown if own.instance.header.series_uid == series]
         picture = draw.whole(image, key, beside)
         unused = ". The model did not use it" * (Modality.IMAGING not in result.basis.modalities)
         yield replace(picture, caption=picture.caption + unused)
-    if saliency:
+    for saliency in filter(None, (finding.saliency for finding in result.findings)):
         weights = saliency.heat.weights()
         peak = transform(saliency.affine, np.unravel_index(weights.argmax(), weights.shape))
-        if hottest := _slice_at(peak, slices(None), reach_mm=np.inf):
+        if hottest := _slice_at(peak, origins.under(None), reach_mm=np.inf):
             yield draw.heat(hottest, saliency, _SMALL if shown else _LARGE)
     for each, image in shown:
         yield draw.close(image, each, each.name if len(result.findings) > 1 else "Close view")
@@ -127,10 +125,10 @@ def _lesions(result: Result, evidence: Evidence) -> Iterator[_Lesion]:
             yield _Lesion(name, _section(finding.mask), finding.mask, None)
         elif same:
             outlines.remove(same[0])
-            yield _Lesion(name, _section(same[0].mask), same[0].mask, same[0].source)
+            yield _Lesion(name, _section(same[0].mask), same[0].mask, same[0])
         elif marked:
             marks.remove(marked[0])
-            yield _Lesion(name, np.array(marked[0].points), None, marked[0].source)
+            yield _Lesion(name, np.array(marked[0].points), None, marked[0])
 
 
 def _section(mask: Mask) -> Array:
@@ -139,36 +137,6 @@ def _section(mask: Mask) -> Array:
     largest = np.flatnonzero(areas == areas.max())
     indices = np.argwhere(voxels)
     return transform(mask.affine, indices[indices[:, 0] == largest[len(largest) // 2]])
-
-
-def _slices(evidence: Evidence, study: Study, source: Source | None) -> list[Slice]:
-    """Those in whose space a drawing is known to lie. On any other, it could miss its lesion."""
-    every = [
-        one
-        for instance in study.images
-        if instance.header.sop_class in MODALITIES and not instance.header.localizer
-        for one in placed(instance)
-    ]
-    if source is None:
-        names = set(evidence.scan.slices if evidence.scan else ())
-        return [one for one in every if one.name in names]
-    if drawing := study.instances.get(instance_uid(source.reference)):
-        named = drawn_on(study, drawing)
-        return (
-            [one for one in every if one.instance.header.sop_uid in named.images]
-            or [one for one in every if one.instance.header.series_uid in named.series]
-            or [one for one in every if one.frame_of_reference in named.frames_of_reference]
-        )
-    # A segmenter's mask is on the grid of the series that it was given.
-    grids = [o.mask.affine for o in evidence.outlines if o.source == source]
-    fitting = [one for one in every if any(_on_grid(one, grid) for grid in grids)]
-    return fitting if len({one.frame_of_reference for one in fitting}) == 1 else []
-
-
-def _on_grid(image: Slice, affine: Sequence[Sequence[float]]) -> bool:
-    corners = transform(plane_affine(image.plane), [(0, 0, 0), (0, 1, 0), (0, 0, 1)])
-    indices = to_index(affine, corners)
-    return bool(np.abs(indices - np.rint(indices)).max() < 0.2)
 
 
 def _slice_at(
@@ -204,7 +172,7 @@ class _Easel:
         header = image.instance.header
         series = f' "{header.description}"' if header.description else ""
         kind = " ".join(filter(None, (view.plane, header.modality)))
-        caption = f"{key.drawing} in orange. {kind}{series}{window}"
+        caption = f"{key.described} in orange. {kind}{series}{window}"
         return Picture(pixels, caption, _scale(view.side_mm), view.letters, tuple(labels))
 
     def close(self, image: Slice, shown: _Lesion, caption: str) -> Picture:

@@ -1,32 +1,23 @@
 """The saliency map, SEG and SR on each kind of source, read back by other software."""
 
-import subprocess
-from datetime import UTC, datetime
-
 import numpy as np
 import pytest
 import SimpleITK as sitk
 from pydicom import dcmread
 
-from gateway.demo import pelvis, phantoms, records
+from gateway.demo import pelvis, phantoms
 from gateway.demo.phantoms import PROSTATE, Grid
-from gateway.dicom import documents, sending
+from gateway.dicom import documents
 from gateway.dicom.images import StudyImages
 from gateway.dicom.saliency import saliency_map
-from gateway.edition import Edition
-from gateway.fhir.catalogue import Catalogue
-from gateway.settings import Peer, Vocabulary
 from inference import volumes
 from inference.errors import NotScored
-from inference.geometry import as_matrix, transform
-from inference.heat import Heat, Saliency
-from inference.values import Anchor, Basis, Evidence, Finding, Result, Subject
+from inference.geometry import transform
+from inference.values import Evidence, Finding
+from tests.outputs import CATALOGUE, edition_of, hot_at, run, verified
 from tests.scans import PATIENT, enhanced, opened, study_at, study_of
-from tests.servers.orthanc import Orthanc
-from tests.servers.process import free_port, program
 from tests.ward import encoded
 
-CATALOGUE = Catalogue(Vocabulary(patient_id_system=records.SYSTEM))
 GRID = Grid((16, 40, 48), (3, 1.5, 1.25))
 SHUFFLED = np.random.default_rng(0).permutation(16)
 GENERATED = {
@@ -42,35 +33,6 @@ GENERATED = {
 REAL = {"oblique-mr": "mr-prostate-ProstateX-0000/adc", "tilted-ct": "ct-tilted-phantom"}
 
 
-def edition_of(mask=None):
-    empty = ("modalities", "missing_modalities", "used", "assumed", "missing", "notes")
-    basis = Basis(
-        subject=Subject(),
-        anchor=Anchor(organ="prostate"),
-        conditions=(),
-        **dict.fromkeys(empty, ()),
-    )
-    result = Result(
-        model="fused",
-        version=1,
-        title="Fused",
-        generated_data=True,
-        basis=basis,
-        findings=[Finding(key="1", kind="tumour", mask=mask)],
-        runtime="embedded",
-    )
-    return Edition("case", 1, "final", datetime(2020, 3, 11, tzinfo=UTC), result)
-
-
-def hot_at(point):
-    """Cells of 6 mm, of which one, off the middle, is hot and centred on the point."""
-    weights = np.full((4, 4, 4), 0.2)
-    weights[1, 2, 1] = 1
-    affine = np.array([[0, 0, 6, -6], [0, 6, 0, -12], [6, 0, 0, -6], [0, 0, 0, 1.0]])
-    affine[:3, 3] += point
-    return Saliency(affine=as_matrix(affine), heat=Heat.pack(weights))
-
-
 @pytest.fixture(scope="module", params=[*GENERATED, *REAL])
 def source(request, tmp_path_factory):
     """A study, its scan, and the centre of one of its voxels."""
@@ -81,16 +43,6 @@ def source(request, tmp_path_factory):
     scan, _ = opened(study)
     index = (len(scan.slices) // 2 - 1, scan.rows // 2 + 3, scan.columns // 2 - 5)
     return study, scan, tuple(transform(scan.affine, index))
-
-
-def verified(content, path, iod):
-    path.write_bytes(content)
-    verdict = subprocess.run([program("dciodvfy"), path], capture_output=True, text=True)
-    lines = verdict.stderr.splitlines()
-    # This dciodvfy is older than the attribute Synthetic Data.
-    errors = [line for line in lines if "Error" in line and "(0x0008,0x001c)" not in line]
-    assert iod in lines and not errors, errors
-    return dcmread(path)
 
 
 def positions(derived, indices):
@@ -131,7 +83,7 @@ def assert_lies_on_its_sources(derived, study):
 def test_the_hot_cell_is_the_brightest_pixel_of_a_valid_map(source, tmp_path):
     study, scan, point = source
     made = saliency_map(edition_of(), scan, study, hot_at(point), PROSTATE)
-    written = verified(encoded(made), tmp_path / "map.dcm", "ParametricMap")
+    written = verified(encoded(made), tmp_path / "map.dcm")
     assert_lies_on_its_sources(written, study)
     assert written.SOPInstanceUID == edition_of().uid("saliency")
     mapping = written.SharedFunctionalGroupsSequence[0].RealWorldValueMappingSequence[0]
@@ -142,6 +94,12 @@ def test_the_hot_cell_is_the_brightest_pixel_of_a_valid_map(source, tmp_path):
     lit = positions(written, np.argwhere(values > 0)) - point
     assert (lit >= np.array([-9, -15, -9]) - 0.11).all() and (lit <= [15.11, 9.11, 15.11]).all()
     assert values[values > 0].min() == pytest.approx(0.2) and values.any(axis=(1, 2)).all()
+    # dcmqi stacks frames along their normal, so it cannot place those of a tilted gantry.
+    if scan.rows != 512:
+        run("paramap2itkimage", "--inputDICOM", tmp_path / "map.dcm", "--outputDirectory", tmp_path)
+        image = sitk.ReadImage(tmp_path / "pmap.nrrd")
+        (hottest,) = np.argwhere(sitk.GetArrayFromImage(image) > 0.999)[:, ::-1].tolist()
+        assert image.TransformIndexToPhysicalPoint(hottest) == pytest.approx(point, abs=0.11)
 
 
 def test_the_seg_lies_on_its_sources_and_the_sr_is_valid(source, tmp_path):
@@ -150,15 +108,15 @@ def test_the_seg_lies_on_its_sources_and_the_sr_is_valid(source, tmp_path):
     affine = grid.affine
     affine[:3, 3] += point
     mask, _ = volumes.mask_from(grid.ellipsoid((0, 0, 0), (7.3,) * 3), affine, scan, point)
-    edition = edition_of(mask)
+    edition = edition_of(Finding(key="1", kind="tumour", mask=mask))
     evidence = Evidence(anchor=edition.result.basis.anchor, scan=scan)
     images = StudyImages({evidence.anchor.study_uid or "": study}, None)
     made = documents.render(edition, evidence, images, CATALOGUE)
-    seg = verified(made.seg, tmp_path / "seg.dcm", "Segmentation")
+    seg = verified(made.seg, tmp_path / "seg.dcm")
     assert_lies_on_its_sources(seg, study)
     points = positions(seg, np.argwhere(seg.pixel_array))
     assert points.mean(axis=0) == pytest.approx(point, abs=0.2)
-    report = verified(made.sr, tmp_path / "sr.dcm", "Comprehensive3DSR")
+    report = verified(made.sr, tmp_path / "sr.dcm")
     assert seg.SOPInstanceUID in str(report) and report.StudyInstanceUID == seg.StudyInstanceUID
 
 
@@ -169,7 +127,7 @@ def test_the_hot_cell_lies_on_the_pixel_that_simpleitk_puts_there(shared, tmp_pa
     point = image.TransformIndexToPhysicalPoint((170, 210, 8))
     study = study_at(folder)
     made = saliency_map(edition_of(), opened(study)[0], study, hot_at(point), PROSTATE)
-    written = verified(encoded(made), tmp_path / "map.dcm", "ParametricMap")
+    written = verified(encoded(made), tmp_path / "map.dcm")
     (brightest,) = np.argwhere(written.pixel_array == written.pixel_array.max())
     derivation = written.PerFrameFunctionalGroupsSequence[brightest[0]].DerivationImageSequence[0]
     assert brightest[1:].tolist() == [210, 170]
@@ -182,13 +140,3 @@ def test_saliency_from_outside_the_scan_is_refused(tmp_path):
     study = study_of(tmp_path, GENERATED["ct"]())
     with pytest.raises(NotScored, match="outside the scan"):
         saliency_map(edition_of(), opened(study)[0], study, hot_at((0, 0, 400)), PROSTATE)
-
-
-def test_orthanc_stores_the_map(tmp_path):
-    study = study_of(tmp_path / "study", GENERATED["ultrasound"]())
-    made = saliency_map(edition_of(), opened(study)[0], study, hot_at((0, 0, 0)), PROSTATE)
-    with Orthanc(tmp_path / "orthanc", free_port()) as pacs:
-        peer = Peer(name="pacs", ae_title=pacs.ae_title, host="127.0.0.1", port=pacs.dicom_port)
-        sending.send("ONCOGATE", peer, [made])
-        (stored,) = pacs.instances(made.Modality)
-    assert np.array_equal(stored.pixel_array, made.pixel_array)
