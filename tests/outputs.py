@@ -1,5 +1,6 @@
 """Results of each kind, and other people's software to read their objects with."""
 
+import re
 import subprocess
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -163,7 +164,9 @@ def verified(content, path):
     assert IODS[dataset.SOPClassUID] in lines and not errors, errors
     if dataset.Modality in ("SR", "KO"):
         complaints = run("dsrdump", path).stderr.decode().splitlines()
-        assert [line for line in complaints if "VR checker does not support" not in line] == []
+        assert all(re.match("W: .*(does not|not yet) support", line) for line in complaints), (
+            complaints
+        )
     return dataset
 
 

@@ -8,9 +8,11 @@ from io import BytesIO
 from typing import Any
 
 import highdicom as hd
-from pydicom import Dataset, Sequence, uid
+from pydicom import Dataset, uid
 from pydicom.datadict import keyword_for_tag
+from pydicom.errors import BytesLengthException
 from pydicom.sr.coding import Code
+from pydicom.tag import BaseTag
 from pydicom.valuerep import TM
 
 from gateway import __version__
@@ -67,17 +69,8 @@ def template(dataset: Dataset) -> Dataset:
     """Makes a source's header fit to copy from: Type 2 attributes present, bad values emptied,
     and no optional ones whose faults the copy would inherit."""
     for tag in list(dataset.keys()):
-        keyword = keyword_for_tag(tag)
-        optional = tag.group in _OF_THE_PATIENT or _OF_THE_STUDY.search(keyword)
-        try:
-            if keyword in COPIED_ATTRIBUTES:
-                if _is_blank(dataset[tag].value):
-                    del dataset[tag]
-            elif optional or tag.is_private or dataset[tag].VR == "UN":
-                del dataset[tag]
-        except (ValueError, TypeError, NotImplementedError):
+        if not _is_kept(dataset, tag):
             del dataset[tag]
-    dataset.decode()
     for keyword in (*PATIENT_AND_STUDY, "PositionReferenceIndicator"):
         if dataset.get(keyword) is None:
             setattr(dataset, keyword, "")
@@ -97,10 +90,23 @@ def template(dataset: Dataset) -> Dataset:
     return dataset
 
 
-def _is_blank(value: Any) -> bool:
-    if isinstance(value, Sequence):
-        return all(element.is_empty for each in value for element in each)
-    return not value
+def _is_kept(dataset: Dataset, tag: BaseTag) -> bool:
+    """Reading an element also decodes its text, so that it can be written in another set."""
+    keyword = keyword_for_tag(tag)
+    copied = keyword in COPIED_ATTRIBUTES
+    if not copied and (
+        tag.is_private or tag.group in _OF_THE_PATIENT or _OF_THE_STUDY.search(keyword)
+    ):
+        return False
+    try:
+        element = dataset[tag]
+        # Of a multi-frame image's groups only numbers are read, and there are many.
+        if element.VR != "SQ" or "FunctionalGroups" in keyword:
+            return not (copied and element.is_empty)
+        filled = [not inner.is_empty for each in element.value for inner in each.iterall()]
+    except (BytesLengthException, NotImplementedError, OSError, ValueError):
+        return False
+    return any(filled) or not copied
 
 
 def _name(dataset: Dataset, keyword: str) -> str:

@@ -10,7 +10,7 @@
 #set par(leading: 0.5em, spacing: 0.6em)
 #set block(spacing: 3mm)
 // A UID or a long name has no space to break at.
-#show regex("\S{20,}"): it => it.text.clusters().chunks(6).map(part => part.join()).join(h(0pt))
+#show regex("\S{20,}"): it => it.text.clusters().chunks(6).map(part => part.join()).join(sym.zws)
 
 #let quiet(body, size: 9.5pt) = text(size: size, fill: grey, body)
 #let title(body) = text(size: 12.5pt, weight: "semibold", body)

@@ -15,6 +15,7 @@ from gateway.dicom.series import plane_affine, read_slices
 from gateway.dicom.slices import MODALITIES, Slice
 from gateway.dicom.studies import Study
 from gateway.edition import lesion
+from gateway.logs import failure, log
 from gateway.summary.views import View
 from inference.errors import Refusal
 from inference.geometry import Array, Mask, shifted, to_index, transform
@@ -71,16 +72,23 @@ def key_pictures(origins: Provenance) -> tuple[list[Picture], list[str]]:
     looked = [each for finding in origins.result.findings for each in finding.attention][:1]
     try:
         pictures += islice(_of_the_scan(origins), MOST_PICTURES - len(looked))
-    except Refusal as why:
-        remarks.append(f"The key image is left out: {why}")
+    except Exception as error:
+        remarks.append(f"A picture of the scan is left out: {_cause(error)}")
     for attention in looked:
         slide = next(s for s in origins.evidence.slides if s.series_uid == attention.series_uid)
         side = _SMALL if pictures else _LARGE
         try:
             pictures.append(_of_a_slide(origins.images.study_of(slide), slide, attention, side))
-        except Refusal as why:
-            remarks.append(f"The slide's picture is left out: {why}")
+        except Exception as error:
+            remarks.append(f"The slide's picture is left out: {_cause(error)}")
     return pictures, remarks
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, Refusal):
+        return str(error)
+    log.error("picture.failed", **failure(error))
+    return "it could not be drawn"
 
 
 def _of_the_scan(origins: Provenance) -> Iterator[Picture]:
@@ -200,7 +208,7 @@ class _Easel:
         if image.instance.header.modality != "CT" or not count:
             return view
         areas = np.bincount(pieces.ravel())[1:]
-        body = np.argwhere(np.isin(pieces, 1 + np.flatnonzero(areas >= areas.max() / 5))[None])
+        body = np.argwhere(np.isin(pieces, 1 + np.flatnonzero(areas >= areas.max() / 5)))
         affine = plane_affine(image.plane)
         held = np.vstack([body, to_index(affine, key.points)])
         low, high = held.min(axis=0), held.max(axis=0)
