@@ -114,6 +114,14 @@ def lesion(result: Result, finding: Finding) -> str:
     return f"{name} {alike.index(finding.key) + 1}" if len(alike) > 1 else name
 
 
+def by_weight(result: Result) -> list[Finding]:
+    """Those with a risk, then the largest, then marks where nothing was measured, then organs."""
+    return sorted(
+        result.findings,
+        key=lambda f: (not f.predictions, f.kind == "organ", -(f.long_axis_mm or 0)),
+    )
+
+
 def is_negative(finding: Finding) -> bool:
     """The model looked and found nothing, as against a lesion that it could not measure."""
     return finding.note in _NOTHING_FOUND

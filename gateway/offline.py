@@ -1,11 +1,12 @@
 """Scoring with no service: files through the same join, infer and report that `serve` runs."""
 
 import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 
@@ -128,7 +129,7 @@ def score_files(
     result = score(model, decision.evidence, runtime, images)
     # The same evidence gives the same UIDs, so that a rerun adds no second copy to an archive.
     case = derived_id("score", decision.fingerprint, model.digest).hex
-    edition = Edition(case, 1, "preliminary" if decision.awaiting else "final", now(), result)
+    edition = Edition(case, 1, "preliminary" if decision.awaiting else "final", _time(), result)
     forms = (documents.IMAGE, documents.PDF)
     rendered = documents.render(edition, decision.evidence, images, desk.catalogue, wanted=forms)
     bundle = assessments.collection(edition)
@@ -142,6 +143,15 @@ def score_files(
     )
     files = {name: content for name, content in zip(OUTPUTS, contents, strict=True) if content}
     return edition, files | rendered.maps
+
+
+def _time() -> datetime:
+    """With SOURCE_DATE_EPOCH, a rerun gives the same bytes too."""
+    if not (epoch := os.environ.get("SOURCE_DATE_EPOCH")):
+        return now()
+    if not re.fullmatch(r"\d{1,10}", epoch):
+        raise UsageError("SOURCE_DATE_EPOCH must be a number of seconds since 1970")
+    return datetime.fromtimestamp(int(epoch), UTC)
 
 
 def _join(manifest: Declaration, desk: Desk, dicom: Sequence[Path], fhir: Sequence[Path]) -> Join:

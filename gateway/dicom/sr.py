@@ -136,7 +136,9 @@ def _measurements(edition: Edition, finding: Finding) -> Iterator[hd.sr.Measurem
             )
             figures[code] = f"Risk{at}: {named}", percent(prediction.probability), "%"
     for code, (meaning, figure, unit) in figures.items():
-        name = Code(code, SCHEME, textwrap.shorten(meaning, 64, placeholder="..."))
+        name = Code(
+            code, SCHEME, textwrap.shorten(meaning.replace("\\", "/"), 64, placeholder="...")
+        )
         yield hd.sr.Measurement(
             name, figure, Code(unit, "UCUM", "no units" if unit == "1" else unit)
         )

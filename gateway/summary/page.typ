@@ -29,10 +29,10 @@
     {
       if said.names != () {
         // Each in a box, so that names written in different directions keep their places.
-        par(said.names.map(name => box(text(size: 20pt, weight: "bold", name))).join(h(7mm)))
+        par(leading: 1em, said.names.map(name => box(text(size: 20pt, weight: "bold", name))).join(h(7mm)))
       }
       if said.doubt != none { block(text(fill: red, weight: "semibold", said.doubt)) }
-      block(above: 3.5mm, par(leading: 0.9em, said.identity.map(pair => field(..pair)).join(h(8mm, weak: true))))
+      block(above: 4.5mm, par(leading: 0.9em, said.identity.map(pair => field(..pair)).join(h(8mm, weak: true))))
     },
     align(right, {
       badge((Preliminary: amber, Final: ink, Amended: blue, Withdrawn: red).at(said.status), upper(said.status))
@@ -70,7 +70,7 @@
 #let pictures(side) = {
   let (first, ..others) = said.pictures
   picture(first, side)
-  let small = if others.len() > 2 { (side - 4mm) / 3 } else { 42mm }
+  let small = if others.len() > 2 { (side - 4mm) / 3 } else { 40mm }
   grid(columns: (small,) * calc.max(others.len(), 1), column-gutter: 2mm, ..others.map(shown => picture(shown, small)))
 }
 
@@ -159,7 +159,7 @@
 #let body = {
   header
   if said.withdrawal != none {
-    block(above: 8mm, quiet(said.title, size: 14pt))
+    block(above: 8mm, text(size: 14pt)[#strong(said.site) · #said.title])
     panel(red, pad(y: 6mm, x: 2mm, {
       block(below: 7mm, text(size: 40pt, weight: "bold", fill: red, "This result is withdrawn"))
       text(size: 18pt, said.withdrawal)

@@ -14,14 +14,14 @@ from gateway.dicom.provenance import Provenance
 from gateway.dicom.series import plane_affine, read_slices
 from gateway.dicom.slices import MODALITIES, Slice
 from gateway.dicom.studies import Study
-from gateway.edition import lesion
+from gateway.edition import by_weight, lesion
 from gateway.logs import failure, log
 from gateway.summary.views import View
 from inference.errors import Refusal
 from inference.geometry import Array, Mask, shifted, to_index, transform
 from inference.heat import Attention, Saliency
 from inference.measuring import long_axis_mm, volume_ml
-from inference.values import Evidence, Finding, Mark, Modality, Outline, Result, Slide
+from inference.values import Evidence, Mark, Modality, Outline, Result, Slide
 
 # Centre and width, in Hounsfield units.
 LUNG_WINDOW, SOFT_TISSUE_WINDOW = (-600, 1500), (50, 400)
@@ -116,13 +116,8 @@ def _of_the_scan(origins: Provenance) -> Iterator[Picture]:
 
 
 def _lesions(result: Result, evidence: Evidence) -> Iterator[_Lesion]:
-    """Those with a risk, then the largest, then marks where nothing was measured, then organs."""
     outlines, marks = list(evidence.outlines), [mark for mark in evidence.marks if mark.points]
-
-    def rank(finding: Finding) -> tuple[bool, bool, float]:
-        return not finding.predictions, finding.kind == "organ", -(finding.long_axis_mm or 0)
-
-    for finding in sorted(result.findings, key=rank):
+    for finding in by_weight(result):
         name, size = lesion(result, finding), (finding.long_axis_mm, finding.volume_ml)
         # A prognosis names its lesions only by their sizes.
         same = [o for o in outlines if (long_axis_mm(o.mask), volume_ml(o.mask)) == size]
@@ -219,7 +214,10 @@ class _Easel:
         values, window = self.read(image.name), ""
         if MODALITIES[image.instance.header.sop_class] == "CT":
             centre, width = LUNG_WINDOW if self.organ == "lung" else SOFT_TISSUE_WINDOW
-            low, window = centre - width / 2, f", W {width} L {centre}"
+            low, window = (
+                centre - width / 2,
+                f", window {width}/{centre}".replace("-", "\N{MINUS SIGN}"),
+            )
         else:
             low, high = np.percentile(values, (0.5, 99.5))
             width = high - low or 1
@@ -228,7 +226,7 @@ class _Easel:
 
 
 def _drawn(shown: _Lesion, view: View) -> Array:
-    """An outline lies just outside its lesion, and a ring around a point, so as to hide neither."""
+    """An outline lies just outside its lesion, and ticks around a point, so as to hide neither."""
     if shown.mask:
         padded = np.pad(shown.mask.voxels(), 1).astype(np.float32)
         inside = view.sample(padded, shifted(shown.mask.affine, (-1, -1, -1)), 0) >= 0.5
@@ -239,7 +237,9 @@ def _drawn(shown: _Lesion, view: View) -> Array:
     if abs(to_index(view.affine, shown.centre)[0]) <= 2.5:
         places = [(x, y) for x, y in (view.place(shown.points) * view.pixels - 0.5).tolist()]
         if len(places) == 1:
-            ImageDraw.Draw(drawn).circle(places[0], 8 / view.side_mm * view.pixels, None, 1, 3)
+            for way in ((1, 0), (0, 1), (-1, 0), (0, -1)):
+                ends = places[0] + np.outer((6, 14), way) / view.side_mm * view.pixels
+                ImageDraw.Draw(drawn).line(ends.ravel().tolist(), 1, 3)
         else:
             ImageDraw.Draw(drawn).line(places + places[:1], 1, 3)
     return np.asarray(drawn)

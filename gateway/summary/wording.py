@@ -14,6 +14,7 @@ from gateway.edition import (
     NOTICE,
     Edition,
     by_outcome,
+    by_weight,
     classes,
     lesion,
     outcome,
@@ -46,13 +47,14 @@ _ABOUT_A_SERIES = 'The series "'
 def words(edition: Edition, source: Dataset | None, remarks: Sequence[str]) -> dict[str, Any]:
     """`source` is the `template` of the study, if there is one."""
     result, (status, meaning) = edition.result, _STATUS[edition.status]
-    issued = local_time(edition, source or Dataset())
+    anchor, issued = result.basis.anchor, local_time(edition, source or Dataset())
     said = {
         **_identity(result.basis, source),
         "status": status,
         "meaning": meaning,
         "revision": f"Revision {edition.revision}, {issued:%Y-%m-%d %H:%M %Z}",
         "title": result.title,
+        "site": " ".join(filter(None, (anchor.side, anchor.organ))).capitalize(),
         "generated": result.generated_data,
         "model": f"Model {result.model} version {result.version} · OncoGate {__version__}",
         "notice": NOTICE,
@@ -110,7 +112,7 @@ def _written(group: int, name: str) -> str:
 
 
 def _result(result: Result, remarks: Sequence[str]) -> dict[str, Any]:
-    basis, findings = result.basis, result.findings
+    basis, findings = result.basis, by_weight(result)
     lesions = [
         {"name": lesion(result, f), "size": ", ".join(sizes(f)), "note": f.note}
         for f in findings[:MOST_FINDINGS]
@@ -127,6 +129,8 @@ def _result(result: Result, remarks: Sequence[str]) -> dict[str, Any]:
     used = [_DIGEST.sub("", stated(each)) for each in basis.used if each.name != "mark"]
     if marks := len(basis.used) - len(used):
         used.append(f"Reader's marks: {marks}")
+    if len(_on_the_choice(basis)) > 1:
+        used.append(f"Other series were passed over: {_ELSEWHERE}")
     explanation = next((f.explanation for f in findings if f.explanation), None)
     return {
         "lesions": lesions,
@@ -220,11 +224,14 @@ def _cautions(basis: Basis) -> Iterator[tuple[str, str]]:
     if missing := [*map(str.capitalize, basis.missing_modalities), *basis.missing]:
         yield "Missing", " · ".join(missing)
     yield from (("Assumed", assumption) for assumption in basis.assumed)
-    # Once a series is chosen, why each other one was not is for the report.
-    chosen = any(used.label.endswith("series") for used in basis.used)
-    for note in basis.notes:
-        if not (chosen and note.startswith(_ABOUT_A_SERIES)):
-            yield "Note", note
+    routine = _on_the_choice(basis)
+    yield from (("Note", note) for note in basis.notes if note not in routine)
+
+
+def _on_the_choice(basis: Basis) -> list[str]:
+    """Once a series is chosen, why each other one was not is no warning."""
+    chosen = any(used.name == "scan" for used in basis.used)
+    return [note for note in basis.notes if chosen and note.startswith(_ABOUT_A_SERIES)]
 
 
 def _within(rows: list[tuple[str, str]], heading: str, noun: str) -> list[tuple[str, str]]:

@@ -94,11 +94,12 @@ def test_the_hot_cell_is_the_brightest_pixel_of_a_valid_map(source, tmp_path):
     lit = positions(written, np.argwhere(values > 0)) - point
     assert (lit >= np.array([-9, -15, -9]) - 0.11).all() and (lit <= [15.11, 9.11, 15.11]).all()
     assert values[values > 0].min() == pytest.approx(0.2) and values.any(axis=(1, 2)).all()
+    run("paramap2itkimage", "--inputDICOM", tmp_path / "map.dcm", "--outputDirectory", tmp_path)
+    image = sitk.ReadImage(tmp_path / "pmap.nrrd")
+    assert np.array_equal(sitk.GetArrayFromImage(image), values)
     # dcmqi stacks frames along their normal, so it cannot place those of a tilted gantry.
-    if scan.rows != 512:
-        run("paramap2itkimage", "--inputDICOM", tmp_path / "map.dcm", "--outputDirectory", tmp_path)
-        image = sitk.ReadImage(tmp_path / "pmap.nrrd")
-        (hottest,) = np.argwhere(sitk.GetArrayFromImage(image) > 0.999)[:, ::-1].tolist()
+    if np.allclose(np.array(scan.affine)[:3, 0] @ np.array(scan.affine)[:3, 1:3], 0, atol=0.01):
+        (hottest,) = np.argwhere(values > 0.999)[:, ::-1].tolist()
         assert image.TransformIndexToPhysicalPoint(hottest) == pytest.approx(point, abs=0.11)
 
 

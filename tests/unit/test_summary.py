@@ -1,14 +1,17 @@
 """The one-page summary, as poppler reads it and as its pixels show it."""
 
+import json
 import re
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from itertools import permutations, product
 
 import numpy as np
 import pytest
 
-from gateway.demo import pelvis, phantoms
+from gateway.demo import pelvis, phantoms, records
 from gateway.dicom.images import StudyImages
 from gateway.dicom.provenance import Provenance
 from gateway.dicom.writing import template
@@ -23,6 +26,7 @@ from inference.values import Anchor, Evidence, Feature, Finding
 from tests import outputs
 from tests.outputs import CATALOGUE, ISSUED, edition_of, on_scan, run, text_of, verified
 from tests.scans import PATIENT, study_of
+from tests.servers.process import ROOT
 from tests.unit.test_scores import CAPRA, EORTC, GRANT, SSIGN, WORSE_EORTC
 
 A4 = (992, 1403, 3)
@@ -208,7 +212,7 @@ def test_an_undecodable_key_slice_costs_only_the_picture(tmp_path):
 def test_long_text_stays_on_the_page_and_what_is_left_out_is_counted(tmp_path):
     notes = ["W" * 900, "1.2.840." * 30, *(f"Note number {n} ends here" for n in range(60))]
     findings = [
-        Finding(key=str(n), kind="nodule", long_axis_mm=n, note="Not measured" * (n > 40) or None)
+        Finding(key=str(n), kind="nodule", long_axis_mm=n, note="Not measured" * (n < 9) or None)
         for n in range(50)
     ]
     edition = edition_of(*findings, assumed=["The stage is unknown"], missing=["PSA"], notes=notes)
@@ -224,8 +228,12 @@ def test_long_text_stays_on_the_page_and_what_is_left_out_is_counted(tmp_path):
     left_out = int(re.search(r"(\d+) more warnings do not fit", shown)[1])
     assert len(re.findall(r"number \d+ ends", shown)) + left_out == 60
     assert "38 more findings, 9 with a warning" in shown and "cut short" in shown
-    assert "Missing PSA Assumed The stage is unknown" in shown and shown.count(NOTICE) == 1
-    assert page.pixels.shape[0] < 2 * A4[0]
+    assert (
+        "long axis 49.0 mm" in shown
+        and "Missing PSA Assumed The stage is unknown" in shown
+        and shown.count(NOTICE) == 1
+    )
+    assert page.pixels.shape[0] < 2.2 * A4[0]
     withdrawn = replace(edition, status="entered-in-error", reason="x" * 5000)
     assert_fits(Page(withdrawn, None), tmp_path)
 
@@ -263,3 +271,26 @@ def test_a_hebrew_name_starts_at_the_right(tmp_path):
     # poppler gives each word's letters from left to right.
     words = {word: float(x) for x, word in re.findall(r'xMin="(.+?)".*>(.+)</word>', found)}
     assert words["," + "שרון"[::-1]] > words["דבורה"[::-1]]
+
+
+def test_score_gives_the_same_bytes_in_another_process(oncogate, tmp_path, monkeypatch):
+    monkeypatch.setenv("SOURCE_DATE_EPOCH", "1583919000")
+    phantom = phantoms.chest(PATIENT, [((50, -30, 0), 8), ((60, 10, 0), 14)])
+    marks = (phantoms.mark(phantom, point) for point in ((50, -30, 0), (60, 10, 0), (-60, 0, 0)))
+    study_of(tmp_path / "study", [*phantom.slices, *marks])
+    (tmp_path / "ehr.json").write_text(json.dumps(records.patient("P1", "female", "1950-01-01")))
+    given = ["score", tmp_path / "study", "--model", "lung-nodule", "--fhir", tmp_path / "ehr.json"]
+    printed = oncogate(*given, "--out", tmp_path / "a")
+    command = [sys.executable, "-m", "gateway", *given, "--out", tmp_path / "b"]
+    subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
+    first, second = ({p.name: p.read_bytes() for p in (tmp_path / n).iterdir()} for n in "ab")
+    assert first == second and len(first) == 6
+    nodules = re.findall(r"(Left lung nodule \d), (long axis (\S+) mm.*)", printed)
+    large, small = sorted(nodules, key=lambda found: -float(found[2]))
+    listed = " ".join([*large[:2], *small[:2], "Right lung nodule No nodule was found"])
+    assert listed in text_of(first["summary.pdf"])
+
+
+def test_score_refuses_a_route_that_is_not_declared(oncogate, tmp_path):
+    given = ("--model", "grant", "--fhir", tmp_path, "--out", tmp_path / "out")
+    assert "a route named kidney" in oncogate("score", *given, "--route", "kidney", code=2)
