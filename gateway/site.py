@@ -1,6 +1,7 @@
 """One installation's parts, built from its settings and checked against each other."""
 
 from collections.abc import Callable
+from datetime import datetime, timedelta
 from functools import cached_property
 
 from sqlalchemy import select
@@ -12,7 +13,7 @@ from gateway.fhir.catalogue import Catalogue
 from gateway.fhir.client import Server
 from gateway.fhir.folder import Files
 from gateway.fhir.source import Needs, RecordSource
-from gateway.routing import inputs
+from gateway.routing import inputs, series_rules
 from gateway.routing.identity import Issuers, peer_system
 from gateway.routing.outlining import Outliner
 from gateway.settings import Route, Settings
@@ -22,7 +23,7 @@ from gateway.store.embeddings import Embeddings
 from gateway.store.spool import Spool
 from gateway.store.tables import Case, LiveModel, Outlining, Revision, StudyRow, Watch, now
 from inference.errors import ModelError
-from inference.manifest import Manifest
+from inference.manifest import Declaration, Manifest
 from inference.repository import SHIPPED, Model, Repository
 from inference.runtimes import Runtime, connect
 from inference.values import Result
@@ -40,6 +41,8 @@ class Site:
         self.database = Database(settings.data_dir, settings.database)
         # Set by the service, so that new work starts at once and not at the next poll.
         self.nudge: Callable[[], None] = lambda: None
+        # The peers whose last query failed: the pause that each is in, and its end.
+        self.silent: dict[str, tuple[timedelta, datetime]] = {}
 
     @cached_property
     def ehr(self) -> RecordSource:
@@ -69,6 +72,9 @@ class Site:
         name = route.outline_with
         return Outliner(self.model(name), self.runtime, self._outlined) if name else None
 
+    def takes_slides(self, route: Route) -> bool:
+        return any(slide_inputs(model.manifest) for model in self.models(route))
+
     def needs(self, route: Route) -> Needs:
         wanted = Needs()
         for name in _names(route).values():
@@ -81,6 +87,9 @@ class Site:
             peer.name: peer_system(self.settings, peer) for peer in self.settings.dicom.peers
         }
         arrived = studies.arrived(session, self.spool, row.id, systems)
+        for other in row.rejections:
+            theirs = studies.arrived(session, self.spool, other, systems)
+            arrived += [instance for instance in theirs if instance.header.rejects]
         return lambda: assemble(row.uid, arrived, self.issuers.identify)
 
     def check_routes(self, trying: Model | None = None) -> None:
@@ -108,9 +117,11 @@ class Site:
                 )
         for index, route in enumerate(self.settings.routes):
             models: list[Model] = []
+            readers: list[Manifest] = []
             for key, name in _names(route).items():
                 try:
                     model = trying if trying and trying.manifest.name == name else self.model(name)
+                    readers.append(model.manifest)
                     inputs.needs(model.manifest, self.catalogue)
                     for network in model.manifest.networks:
                         model.weights(network)
@@ -122,6 +133,7 @@ class Site:
                     raise UsageError(f"routes[{index}].{key}: {error}") from None
             if fault := self._fault(route, [model.manifest for model in models]):
                 raise UsageError(f"routes[{index}].{fault}")
+            series_rules.check(route.series, readers, f"routes[{index}].series")
 
     def pin_models(self) -> None:
         """The version that a route first ran stays live until someone promotes another."""
@@ -170,7 +182,29 @@ class Site:
             known = feature in (*self.catalogue.features, "variant", "region_studied")
             if not known or not self.catalogue.search_codes(feature):
                 return f"trigger_on: the catalogue has no Observation named {feature!r}"
+        return self._fetch_fault(route, manifests)
+
+    def _fetch_fault(self, route: Route, manifests: list[Manifest]) -> str | None:
+        fetch = route.fetch
+        for key, name in (("peer", fetch.peer), ("slides_peer", fetch.slides_peer)):
+            if name and (fault := self.archive_fault(name)):
+                return f"fetch.{key}: {fault}"
+        if fetch.priors and not route.match:
+            return "fetch.priors: the route needs a match, which says what studies it takes"
+        if fetch.slides and not any(map(slide_inputs, manifests)):
+            return "fetch.slides: the route's models take no slides"
         return None
+
+    def archive_fault(self, name: str) -> str | None:
+        """Why nothing can be fetched from this peer."""
+        if (peer := self.settings.peer(name)) is None:
+            return f"no peer is named {name!r}"
+        off = [key for key in ("query_with", "retrieve_with") if getattr(peer, key) == "none"]
+        return f'the peer {name} has {off[0]} = "none"' if off else None
+
+
+def slide_inputs(model: Declaration) -> list[str]:
+    return [name for name, spec in model.inputs.items() if (spec.feature or name) == "slides"]
 
 
 def _names(route: Route) -> dict[str, str]:

@@ -4,8 +4,8 @@ from hypothesis import HealthCheck, settings
 from gateway.cli.training import load_cohort
 from inference import recipe
 from tests.command import Command
-from tests.servers import Medplum, Postgres, Triton
-from tests.servers.process import ROOT, in_ci, require
+from tests.servers import Medplum, Orthanc, Postgres, Triton
+from tests.servers.process import ROOT, free_port, in_ci, require
 from tests.ward import open_ward
 
 TCGA = "tabular/tcga_clinical.csv"
@@ -48,6 +48,20 @@ def _medplum_server():
 def medplum(_medplum_server):
     _medplum_server.reset()
     return _medplum_server
+
+
+@pytest.fixture(scope="session")
+def _orthanc_server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pacs")
+    with Orthanc(folder, free_port(), forwards=False, dicomweb=True) as server:
+        yield server
+
+
+@pytest.fixture
+def pacs(_orthanc_server):
+    """An empty Orthanc that forwards nothing."""
+    _orthanc_server.clear()
+    return _orthanc_server
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ import json
 from contextlib import contextmanager
 from datetime import timedelta
 from io import BytesIO
-from itertools import count
+from itertools import count, product
 
 from fastapi.testclient import TestClient
 from pydicom import dcmread
@@ -17,7 +17,7 @@ from gateway.routing.operating import Operator
 from gateway.settings import Settings
 from gateway.site import Site
 from gateway.store import tokens
-from gateway.store.tables import Case, Delivery, StudyRow, Watch, now
+from gateway.store.tables import Case, Delivery, Listing, Retrieval, StudyRow, Watch, now
 from gateway.web.app import create_app
 
 SCAN_DAY = "2020-03-10"
@@ -139,6 +139,9 @@ class Ward:
         self._started = True
         job(self.step, key)
 
+    def running(self, _job):
+        return 0
+
     def settle(self, recheck=True):
         """Runs everything that is due, after one sweep of each route."""
         for route in self.site.settings.routes if recheck else ():
@@ -161,6 +164,16 @@ class Ward:
             for watch in session.scalars(select(Watch)):
                 watch.until -= shift
                 watch.due_at = watch.due_at and watch.due_at - shift
+                watch.search_at = watch.search_at and watch.search_at - shift
+            for table, columns in (
+                (StudyRow, ["due_at"]),
+                (Listing, ["due_at", "lacking_at"]),
+                (Retrieval, ["due_at", "open_until"]),
+            ):
+                for row, column in product(session.scalars(select(table)), columns):
+                    setattr(row, column, getattr(row, column) and getattr(row, column) - shift)
+            for peer, (pause, until) in self.site.silent.items():
+                self.site.silent[peer] = pause, until - shift
             session.execute(update(Delivery).where(Delivery.due_at > now()).values(due_at=now()))
         return self
 

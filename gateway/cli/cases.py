@@ -28,6 +28,7 @@ Text = Annotated[
     str | None, typer.Argument(help="An accession number, a patient ID or a study UID.")
 ]
 Limit = Annotated[int, typer.Option(min=1, help="Show the newest this many.")]
+_UNFINISHED = ("pending", "awaiting_release", "refused", "awaiting_commitment")
 
 
 class State(StrEnum):
@@ -58,16 +59,27 @@ def _outcome(case: dict[str, Any]) -> str:
     lines += [
         f"Revision {d['revision']} to {d['destination']}: {d['state'].replace('_', ' ')}"
         + (f" ({d['error']})" if d["error"] else "")
+        + (f", down since {d['down_since'][:16]} UTC" if d["down_since"] else "")
         for d in case["deliveries"]
-        if d["state"] in ("pending", "awaiting_release") or d["revision"] == case["revision"]
+        if d["state"] in _UNFINISHED or d["revision"] == case["revision"]
     ]
+    if case["backfilled"] and case["revision"] and not case["withheld"]:
+        lines.append("Its backfilled studies are not used; `backfill --deliver` makes them count")
     return "\n".join(dict.fromkeys(filter(None, lines)))
 
 
 def _state(case: dict[str, Any]) -> str:
     if case["state"] != "scored":
         return case["state"].replace("_", " ")
-    return case["status"] + ("" if case["released"] else "\nshadow")
+    return case["status"] + (
+        "" if case["released"] else "\nbackfill" if case["withheld"] else "\nshadow"
+    )
+
+
+def _delivery(d: dict[str, Any]) -> str:
+    at = d["committed_at"] or d["sent_at"]
+    line = f"  {d['object'] or 'result'} to {d['destination']}: {d['state'].replace('_', ' ')}"
+    return line + (f" {at[:19]} UTC" if at else "") + (f" ({d['error']})" if d["error"] else "")
 
 
 @app.command("list")
@@ -133,6 +145,7 @@ def show(case_id: CaseId, config: Config, as_json: AsJson = False) -> None:
         lines += [
             f"  {heading}: {words}" for heading, words in revision["statements"] if words != NOTICE
         ]
+        lines += [_delivery(d) for d in case["deliveries"] if d["revision"] == revision["number"]]
     lines += [
         f"\n{d['at'][:19]} UTC, {d['actor']}: {d['action']} ({d['reason']})"
         for d in case["decisions"]

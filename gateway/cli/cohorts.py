@@ -1,10 +1,9 @@
 """Making cohorts."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
@@ -12,29 +11,23 @@ from gateway.cli.common import (
     IdSystem,
     MaybeConfig,
     OutlineWith,
+    actor,
     group,
     open_shelf,
     print_table,
+    tracker,
     training_stack,
 )
 from gateway.errors import UsageError
 
 app = group("Patients with their outcomes, for training and evaluation.")
 Folder = Annotated[Path, typer.Option("--out", metavar="DIR", file_okay=False)]
-T = TypeVar("T")
 
 
 class Public(StrEnum):
     TCGA_KIDNEY = "tcga-kidney"
     KITS23 = "kits23"
     TCGA_UROLOGY = "tcga-urology"
-
-
-def _track(items: Sequence[T]) -> Iterable[T]:
-    from rich.console import Console
-    from rich.progress import track
-
-    return track(items, "Patients", console=Console(stderr=True))
 
 
 @app.command()
@@ -54,6 +47,14 @@ def build(
     out: Folder,
     dicom: Annotated[
         list[Path] | None, typer.Option(metavar="DIR", exists=True, help="Repeatable.")
+    ] = None,
+    peer: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Fetch the patients' images from this peer of --config."),
+    ] = None,
+    route: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Choose series as this route of --config does."),
     ] = None,
     fhir: Annotated[
         list[Path] | None,
@@ -79,8 +80,10 @@ def build(
 ) -> None:
     """Join each patient as `serve` would have on their prediction date. Run it again to resume."""
     import warnings
+    from dataclasses import replace
 
     from gateway.cohorts.building import Builder
+    from gateway.cohorts.fetching import Fetcher
     from gateway.dicom.studies import read_files
     from gateway.fhir.folder import Files
     from gateway.offline import Desk
@@ -96,10 +99,17 @@ def build(
         patient_id_system,
         shelf.outliner(outline_with, declared),
     )
+    if (peer or route) and not shelf.site:
+        raise UsageError("--peer and --route need --config")
+    if route and shelf.site:
+        if not (served := shelf.site.settings.route(route)):
+            raise UsageError(f"--route: no route is named {route!r}")
+        desk = replace(desk, series_rules=served.series)
+    fetcher = Fetcher.of(shelf.site, peer, actor()) if peer and shelf.site else None
     key = key or out.resolve().with_name(f"{out.resolve().name}.key")
     index = Builder(
-        declared, joined, desk, source, read_files(dicom or []), out, key, opt_out
-    ).build(patients, _track)
+        declared, joined, desk, source, read_files(dicom or []), out, key, opt_out, fetcher
+    ).build(patients, tracker("Patients"))
     count = len(index.members)
     print_table(
         ("Input", "Missing", "Share"),
@@ -130,7 +140,7 @@ def generate(
     from gateway.cohorts import generating
     from gateway.cohorts import multimodal as four_way
 
-    (four_way if multimodal else generating).generate(out, patients, seed, _track)
+    (four_way if multimodal else generating).generate(out, patients, seed, tracker("Patients"))
     typer.echo(f"Wrote {patients} generated patients to {out}")
 
 

@@ -3,7 +3,7 @@
 import getpass
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -93,6 +93,14 @@ def open_site(config: Path) -> "Site":
 
 def actor() -> str:
     return f"user:{os.environ.get('SUDO_USER') or getpass.getuser()}"
+
+
+def tracker(what: str) -> Callable[[Sequence[Any]], Iterable[Any]]:
+    """Goes through items with a progress bar, on stderr."""
+    from rich.console import Console
+    from rich.progress import track
+
+    return lambda items: track(items, what, console=Console(stderr=True))
 
 
 def print_json(value: Any) -> None:

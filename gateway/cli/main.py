@@ -5,7 +5,7 @@ import sys
 import typer
 
 from gateway import __version__
-from gateway.cli import access, cases, cohorts, models, routes, scoring, serving, training
+from gateway.cli import access, backfill, cases, cohorts, models, routes, scoring, serving, training
 from gateway.cli.common import group, plain
 
 USAGE, REFUSED = 2, 3
@@ -16,6 +16,7 @@ for command in (
     serving.init,
     serving.serve,
     serving.doctor,
+    backfill.backfill,
     scoring.score,
     scoring.predict,
     training.train,

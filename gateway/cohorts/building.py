@@ -6,13 +6,14 @@ import os
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
 from gateway import spreadsheets
 from gateway.cohorts import folders, tables
+from gateway.cohorts.fetching import Fetcher
 from gateway.cohorts.folders import Entry, Exclusion, Index
 from gateway.cohorts.opting_out import OptedOut, OptOuts
 from gateway.cohorts.tables import Listed
@@ -20,7 +21,7 @@ from gateway.dicom.images import StudyImages
 from gateway.dicom.studies import Identity, Instance, Study
 from gateway.errors import UsageError
 from gateway.fhir.folder import Files
-from gateway.fhir.record import as_of, find_patient, read_record
+from gateway.fhir.record import Match, as_of, find_patient, read_record
 from gateway.fhir.source import RecordSource
 from gateway.offline import Desk
 from gateway.routing import identity, rules
@@ -48,6 +49,7 @@ class Builder:
     out: Path
     key_file: Path
     opt_out: Path | None = None
+    fetcher: Fetcher | None = None
 
     def build(
         self, patients: Path, track: Callable[[list[Listed]], Iterable[Listed]] = iter
@@ -151,6 +153,8 @@ class Builder:
             sorted(entry.row.cells.items()),
             [instance.digest for instance in files],
             outliner and outliner.model.digest,
+            *([self.fetcher.peer.name] if self.fetcher else ()),
+            *self.desk.series_rules,
         )
         if (
             path.exists()
@@ -160,10 +164,18 @@ class Builder:
             )
         ):
             return done.member
-        record, evidence, studies = self._join(entry, files)
-        evidence, pixels = self._with_pixels(evidence, StudyImages.of(evidence, studies))
+        assert entry.prediction_date
+        who = Identity(self.desk.system, entry.patient_id)
+        match = find_patient(self.source, who.system, who.id)
+        self._opted_out.check_record(self.source, match)
+        with ExitStack() as stack:
+            if self.fetcher:
+                asked = self.fetcher.images(who, entry.prediction_date, self._route, self.joined)
+                files = [*files, *stack.enter_context(asked)]
+            evidence, studies = self._join(entry, who, match, files)
+            evidence, pixels = self._with_pixels(evidence, StudyImages.of(evidence, studies))
         member = Member(
-            id=self._pseudonym("record", record),
+            id=self._pseudonym("record", match.patient.id),
             evidence=_anonymous(evidence),
             pixels=pixels,
             **entry.outcome,
@@ -198,12 +210,11 @@ class Builder:
             self.desk.catalogue.site,
         )
 
-    def _join(self, entry: Listed, files: list[Instance]) -> tuple[str, Evidence, list[Study]]:
+    def _join(
+        self, entry: Listed, who: Identity, match: Match, files: list[Instance]
+    ) -> tuple[Evidence, list[Study]]:
         day = entry.prediction_date
         assert day is not None
-        who = Identity(self.desk.system, entry.patient_id)
-        match = find_patient(self.source, who.system, who.id)
-        self._opted_out.check_record(self.source, match)
         studies = [
             s
             for s in self.desk.studies(files)
@@ -246,7 +257,7 @@ class Builder:
             features |= self._for_baselines(join_with(whole), latest.anchor)
         synthetic = match.patient.is_test or latest.synthetic
         update = {"features": features, "synthetic": synthetic}
-        return match.patient.id, latest.model_copy(update=update), join.trusted
+        return latest.model_copy(update=update), join.trusted
 
     @cached_property
     def _hindsight(self) -> tuple[str, ...]:

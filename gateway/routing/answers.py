@@ -6,7 +6,7 @@ from sqlalchemy import select
 
 from gateway.dicom.headers import Header
 from gateway.dicom.refusals import OTHER_STUDY, Refused
-from gateway.dicom.studies import Instance
+from gateway.dicom.studies import Identity, Instance
 from gateway.routing.identity import peer_system
 from gateway.settings import Peer
 from gateway.site import Site
@@ -16,11 +16,11 @@ from gateway.store.tables import Retrieval, now
 
 def admit(site: Site, peer: Peer, header: Header) -> None:
     """Raises `Refused` unless an open retrieval names it, and under this patient."""
-    who = site.issuers.identify(Instance(header, Path(), "", peer_system(site.settings, peer)))
+    who = whose(site, peer, header)
     query = select(Retrieval).filter_by(study_uid=header.study_uid)
     with site.database.read() as session:
         asked = session.scalars(query.where(Retrieval.open_until > now())).all()
-    named = [row for row in asked if _names(row, header)]
+    named = [row for row in asked if not row.series or header.series_uid in row.series]
     if any(row.patient == who.id and row.system in (None, who.system or "") for row in named):
         return
     with site.database.write() as session:
@@ -31,6 +31,11 @@ def admit(site: Site, peer: Peer, header: Header) -> None:
     raise Refused(OTHER_STUDY, "Of another patient than was asked" if named else "Not asked for")
 
 
-def _names(row: Retrieval, header: Header) -> bool:
-    instances = row.only.get(header.series_uid) if row.only else []
-    return instances is not None and (not instances or header.sop_uid in instances)
+def whose(site: Site, peer: Peer, header: Header) -> Identity:
+    return site.issuers.identify(Instance(header, Path(), "", peer_system(site.settings, peer)))
+
+
+def may_be_of(site: Site, peer: Peer, listed: Header, who: Identity) -> bool:
+    """A list that names no issuer leaves it to the instances, unless the peer has its own."""
+    found = whose(site, peer, listed)
+    return found == who or (found == Identity(None, who.id) and not listed.issuer)

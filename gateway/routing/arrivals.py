@@ -7,20 +7,23 @@ from sqlalchemy.orm import Session
 
 from gateway.dicom.studies import Identity, Study
 from gateway.logs import failure, log
-from gateway.routing import rules
+from gateway.routing import listings, rules
 from gateway.routing.join import study_key
+from gateway.routing.listings import Receipts
+from gateway.routing.roles import BACKFILL, Cause
 from gateway.settings import Route
 from gateway.site import Site
 from gateway.store import audit
-from gateway.store.tables import Case, PatientRow, StudyRow, Watch, now
+from gateway.store.tables import Case, InstanceRow, PatientRow, StudyRow, Watch, now
 
 RETRY = timedelta(minutes=1)
+NOT_JOINED = "not yet joined with the record"
 
 
 def route(site: Site, study_id: str) -> None:
     with site.database.read() as session:
         before = session.get_one(StudyRow, study_id)
-        load = site.study(session, before)
+        load, held = site.study(session, before), Receipts.of(session, study_id)
     try:
         study = load()
         series = rules.samples(study)
@@ -38,14 +41,22 @@ def route(site: Site, study_id: str) -> None:
         row = session.get_one(StudyRow, study_id)
         if row.received_at != before.received_at:
             return
+        cause = Cause.of(session, row, held)
+        if cause.fetching:
+            # Between two series it would look whole. The retrieval's end makes it due.
+            row.due_at = now() + RETRY
+            return
         former, patient = row.patient, _patient_of(session, study, row.patient)
-        # A study that a route has taken stays with it, whatever the settings later say.
-        taken = {name: None for name, reason in row.routes.items() if reason is None}
-        row.patient, row.routes, row.due_at = patient, verdicts | taken, None
+        _assign(row, cause, verdicts)
+        row.patient, row.routed_through, row.due_at = patient, held.last(), None
         row.mixed = len(study.identities) > 1
         matched = [route for route in site.settings.routes if row.routes[route.name] is None]
         for matching in matched if patient else ():
-            _open_case(session, watch(session, matching, row.patient), study)
+            background = row.roles.get(matching.name) == BACKFILL
+            _open_case(session, watch(session, matching, patient, background), study)
+        watched = patient and session.scalar(select(Watch.id).filter_by(patient_id=patient.id))
+        listings.routed(site, session, row, held, bool(watched))
+        _reject_elsewhere(session, row, held)
         for person in filter(None, {former, patient}):
             wake_patient(session, person)
         names = [route.name for route in matched]
@@ -73,16 +84,18 @@ def patient_row(session: Session, who: Identity) -> PatientRow:
     return row
 
 
-def watch(session: Session, route: Route, patient: PatientRow | None) -> Watch:
+def watch(
+    session: Session, route: Route, patient: PatientRow | None, background: bool = False
+) -> Watch:
     """Watched from now, whether or not it was before."""
     assert patient is not None
     until = now() + route.watch_for
     row = session.scalar(select(Watch).filter_by(route=route.name, patient_id=patient.id))
     if row is None:
-        row = Watch(route=route.name, patient_id=patient.id, until=until)
+        row = Watch(route=route.name, patient_id=patient.id, until=until, background=background)
         session.add(row)
         session.flush()
-    row.until = max(row.until, until)
+    row.until, row.background = max(row.until, until), row.background and background
     return row
 
 
@@ -94,6 +107,24 @@ def wake_patient(session: Session, patient: PatientRow) -> None:
     ]
     for row in session.scalars(select(Watch).join(Watch.patient).where(or_(*same))):
         row.wake()
+
+
+def _assign(row: StudyRow, cause: Cause, verdicts: dict[str, str | None]) -> None:
+    gone = {name: None for name, reason in row.routes.items() if reason is None}
+    weighed = {name: cause.weigh(row, name, why) for name, why in (gone | verdicts).items()}
+    row.routes = {name: reason for name, (_, reason) in weighed.items()}
+    row.roles = {name: role for name, (role, _) in weighed.items() if role}
+    row.sent |= cause.pushed
+
+
+def _reject_elsewhere(session: Session, row: StudyRow, held: Receipts) -> None:
+    """A rejection note belongs in the study that it names, but may be filed under the new one."""
+    foreign = sorted(held.rejected - {instance.sop_uid for instance in held.rows})
+    for start in range(0, len(foreign), 1000):
+        named = select(InstanceRow.study_id).where(InstanceRow.sop_uid.in_(foreign[start:][:1000]))
+        for other in session.scalars(select(StudyRow).where(StudyRow.id.in_(named))).all():
+            other.rejections = sorted({*other.rejections, row.id})
+            other.received_at = other.due_at = now()
 
 
 def _patient_of(session: Session, study: Study, former: PatientRow | None) -> PatientRow | None:
@@ -108,13 +139,12 @@ def _open_case(session: Session, row: Watch, study: Study) -> None:
     """So that the study can be found even while the EHR is down."""
     cases = session.scalars(select(Case).filter_by(watch_id=row.id))
     if not any(study.uid in case.studies for case in cases):
-        reason = "not yet joined with the record"
         session.add(
             Case(
                 watch_id=row.id,
                 anchor=study_key(study.uid),
                 studies=[study.uid],
                 state="waiting",
-                reason=reason,
+                reason=NOT_JOINED,
             )
         )

@@ -1,7 +1,7 @@
 """The join step: brings a patient's cases in line with what is now known."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from sqlalchemy import select
@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from gateway import metrics
 from gateway.errors import Outage
 from gateway.logs import failure, log
-from gateway.routing import gathering, overrides, revisions
+from gateway.routing import fetching, gathering, overrides, revisions, shortfalls
 from gateway.routing.deciding import Scorable, Unscorable, decide
 from gateway.routing.gathering import Gathered, Holdings
 from gateway.routing.join import Candidate
@@ -18,13 +18,14 @@ from gateway.settings import Route
 from gateway.site import Site
 from gateway.store import audit
 from gateway.store.tables import Case, PatientRow, Revision, StudyRow, Watch, new_id, now
-from inference.errors import ModelError, Refusal, RuntimeDown
+from inference.errors import ModelError, Refusal, RuntimeDown, Waiting
 from inference.manifest import Manifest
 from inference.repository import Model
 from inference.values import Evidence
 
 LONGEST_BACKOFF = timedelta(minutes=5)
 MOVED = "its study no longer belongs to this patient"
+UNREADABLE = "its evidence could not be read; see the log"
 _NO_ORGAN = {"study", "record"}
 
 
@@ -62,10 +63,11 @@ def join(site: Site, watch_id: str) -> list[str]:
     route = site.settings.route(watch.route)
     try:
         held = gathering.holdings(site, watch)
-        if held.arriving or route is None:
+        expected = shortfalls.expected(site, watch_id, held.gaps)
+        if held.arriving or expected or route is None:
             return _without_record(site, watch_id, None)
-        gathered = gathering.gather(site, route, held, watch)
-        verdicts = judge(site, route, held, gathered)
+        gathered, verdicts = _weigh(site, route, held, watch)
+        progress, verdicts = _after_fetching(route, held, gathered, verdicts)
     except (Outage, RuntimeDown, ModelError) as error:
         system = "ehr" if isinstance(error, Outage) else "inference"
         metrics.OUTAGES.labels(system).inc()
@@ -75,22 +77,23 @@ def join(site: Site, watch_id: str) -> list[str]:
     except Exception as error:
         log.error("join.failed", watch=watch_id, **failure(error))
         postpone(site, watch_id, f"internal error ({type(error).__name__})")
-        return _without_record(
-            site, watch_id, Failed("its evidence could not be read; see the log")
-        )
+        return _without_record(site, watch_id, Failed(UNREADABLE))
     with site.database.write() as session:
-        drafts = _apply(
-            session, route, session.get_one(Watch, watch_id), held, gathered, verdicts, started
-        )
+        watch = session.get_one(Watch, watch_id)
+        fetching.note(watch, held.fetching, progress)
+        drafts = _apply(session, route, watch, held, gathered, verdicts, started)
         return [draft.id for draft in drafts]
 
 
 def judge(site: Site, route: Route, held: Holdings, gathered: Gathered) -> list[Verdict]:
     models = site.models(route)
-    return [
-        Verdict(candidate, case, _decide(site, route, models, gathered, candidate, case))
-        for candidate, case in _pair(gathered.candidates, held.cases)
-    ]
+    verdicts = []
+    for candidate, case in _pair(gathered.candidates, held.cases):
+        decision = _decide(site, route, models, held, gathered, candidate, case)
+        verdicts.append(
+            Verdict(candidate, case, shortfalls.whole(candidate, decision, gathered.gaps))
+        )
+    return verdicts
 
 
 def postpone(site: Site, watch_id: str, cause: str, at_least_s: float = 0) -> None:
@@ -110,6 +113,41 @@ def refuse(session: Session, case: Case, refusal: Refusal) -> list[Revision]:
         log.info("case.refused", case=case.id, state=refusal.state)
     revisions.drop_drafts(session, case)
     return revisions.withdraw(session, case, str(refusal))
+
+
+def _weigh(
+    site: Site, route: Route, held: Holdings, watch: Watch
+) -> tuple[Gathered, list[Verdict]]:
+    """A backfilled study that cannot be read must not take a live result with it."""
+    try:
+        gathered = gathering.gather(site, route, held, watch)
+        return gathered, judge(site, route, held, gathered)
+    except Exception as error:
+        if isinstance(error, Outage | RuntimeDown | ModelError) or not held.roles:
+            raise
+        log.error("join.failed", watch=watch.id, **failure(error))
+    gathered = gathering.gather(site, route, held, watch, Failed(UNREADABLE))
+    return gathered, judge(site, route, held, gathered)
+
+
+def _after_fetching(
+    route: Route, held: Holdings, gathered: Gathered, verdicts: list[Verdict]
+) -> tuple[fetching.Progress, list[Verdict]]:
+    """A case's first result waits for what is being fetched for it."""
+    # An operator's link vouches for no other study under that ID.
+    asking = () if route.closed or held.patient.linked_record else verdicts
+    progress = held.fetching.wanted(
+        route, [(v.candidate, v.decision, v.candidate.key not in gathered.withheld) for v in asking]
+    )
+
+    def waiting(verdict: Verdict) -> Verdict:
+        why = progress.underway(verdict.candidate.key not in gathered.withheld)
+        scored = verdict.case and revisions.standing(verdict.case)
+        if why and not scored and fetching.needs(verdict.decision):
+            return replace(verdict, decision=Unscorable(Waiting(why)))
+        return verdict
+
+    return progress, [*map(waiting, verdicts)]
 
 
 def _pair(
@@ -143,33 +181,36 @@ def _pair(
 def _withdrawal(case: Case) -> Withdrawn | None:
     """An operator's withdrawal lasts until the case is retried."""
     last = next((d for d in reversed(case.decisions) if d.action in ("withdraw", "retry")), None)
-    return (
-        Withdrawn(f"an operator withdrew it: {last.reason}")
-        if last and last.action == "withdraw"
-        else None
-    )
+    if not last or last.action != "withdraw":
+        return None
+    by_peer = last.actor.startswith("peer:")
+    return Withdrawn(last.reason if by_peer else f"an operator withdrew it: {last.reason}")
 
 
 def _decide(
     site: Site,
     route: Route,
     models: list[Model],
+    held: Holdings,
     gathered: Gathered,
     candidate: Candidate,
     case: Case | None,
 ) -> Scorable | Unscorable:
     if refusal := (case and _withdrawal(case)) or candidate.refusal:
         return Unscorable(refusal)
+    live = candidate.key not in gathered.withheld
 
     def evidence(manifest: Manifest) -> Evidence:
-        assert gathered.join
-        return overrides.apply(
-            gathered.join.evidence(candidate, manifest), manifest, case.decisions if case else ()
-        )
+        found = gathered.join_of(candidate).evidence(candidate, manifest)
+        found = found.model_copy(update={"notes": (*found.notes, *held.fetching.notes(live))})
+        return overrides.apply(found, manifest, case.decisions if case else ())
 
     # A wait runs from the receipt of the study that the case now rests on.
     received = gathered.received.get(candidate.study.uid) if candidate.study else None
     waited = now() - (received or (case.opened_at if case else now()))
+    if held.fetching.underway(live):
+        # What an archive has yet to give is not missing.
+        waited = timedelta(0)
     old = revisions.standing(case) if case else None
     if old and any(
         m.manifest.name == old.model and m.manifest.version > old.version for m in models
@@ -197,7 +238,7 @@ def _apply(
     watch.read_at = watch.checked_at = started
     _note_records(session, watch, gathered)
     cases = {case.id: case for case in gathering.cases_of(session, watch.id)}
-    trusted = {study.uid for study in gathered.join.trusted} if gathered.join else set()
+    trusted = {study.uid for study in gathered.behind.trusted} if gathered.behind else set()
     drafts = []
     for verdict in verdicts:
         candidate, decision = verdict.candidate, verdict.decision
@@ -223,7 +264,8 @@ def _apply(
             drafts += refuse(session, case, decision.refusal)
         else:
             revisions.drop_drafts(session, case)
-            drafts += revisions.revise(session, case, decision, route.mode == "live", trusted)
+            live, withheld = route.mode == "live", candidate.key in gathered.withheld
+            drafts += revisions.revise(session, case, decision, live, trusted, withheld)
             case.awaiting = {
                 m.value: (now() + left).isoformat() for m, left in decision.awaiting.items()
             }

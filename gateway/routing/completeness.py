@@ -1,9 +1,34 @@
-"""Whether a study has arrived whole."""
+"""Whether a study has arrived whole, by its sender's own list of each series.
+
+The sender is asked when it has finished, before a result is published, and a few times after.
+Where it cannot say, the quiet period decides.
+"""
 
 from collections.abc import Collection
+from datetime import datetime, timedelta
 
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from gateway import metrics
+from gateway.dicom import archive
+from gateway.errors import Outage
+from gateway.logs import failure, log
+from gateway.routing import listings, revisions
+from gateway.routing.arrivals import wake_patient
+from gateway.routing.listings import BRIEF_WAIT, Receipts
 from gateway.settings import Peer
 from gateway.site import Site
+from gateway.store import audit
+from gateway.store.tables import Listing, Retrieval, Revision, StudyRow, now
+
+TIMEOUT_S = 5
+# After a study's last instance.
+RECHECKS = (timedelta(seconds=30), timedelta(minutes=5), timedelta(hours=1))
+# A series that is lacking is asked about at the last of those intervals, for this long.
+PURSUE_FOR = timedelta(days=7)
+# A peer that fails is left alone for a while, which doubles. A day later its studies are let go.
+FIRST_PAUSE, LONGEST_PAUSE, FORGET_AFTER = (timedelta(seconds=s) for s in (5, 600, 86400))
 
 
 def sender_finished(site: Site, peer: Peer, study_uids: Collection[str]) -> None:
@@ -11,3 +36,160 @@ def sender_finished(site: Site, peer: Peer, study_uids: Collection[str]) -> None
 
     It runs on the sender's thread, so it asks no other system.
     """
+    if peer.query_with == "none" or not study_uids:
+        return
+    being_fetched = select(Retrieval.study_uid).filter_by(state=listings.RUNNING)
+    query = select(StudyRow).where(StudyRow.uid.in_(study_uids), StudyRow.uid.not_in(being_fetched))
+    with site.database.write() as session:
+        for study in session.scalars(query).all():
+            listings.listing_of(session, study, peer.name).due_at = now()
+    site.nudge()
+
+
+def check(site: Site, listing_id: str) -> None:
+    with site.database.read() as session:
+        before = session.get(Listing, listing_id)
+    if before and before.due_at:
+        _compare(site, before, scheduled=True)
+        site.nudge()
+
+
+def confirm(site: Site, revision_id: str) -> None:
+    """Asks about a draft's studies once more. If any has grown, `results.report` drops it."""
+    with site.database.read() as session:
+        draft = session.get(Revision, revision_id)
+        if draft is None or draft.evidence is None:
+            return
+        uids = {revisions.anchor_study(draft), *revisions.slide_studies(draft)}
+        senders = [
+            (study.id, peer)
+            for study in session.scalars(select(StudyRow).where(StudyRow.uid.in_(uids)))
+            for peer in sorted({row.peer for row in Receipts.of(session, study.id).rows})
+        ]
+    for study_id, peer in senders:
+        if listings.queried(site, peer) and peer not in site.silent:
+            with site.database.write() as session:
+                listing = listings.listing_of(session, session.get_one(StudyRow, study_id), peer)
+            _compare(site, listing, scheduled=False)
+
+
+def may_ask(site: Site, peer: Peer) -> bool:
+    _, until = site.silent.get(peer.name, (None, now()))
+    return peer.query_with != "none" and until <= now()
+
+
+def _compare(site: Site, before: Listing, scheduled: bool) -> None:
+    with site.database.read() as session:
+        held = Receipts.of(session, before.study_id)
+    peer, study = listings.queried(site, before.peer), before.study
+    # A sender with an association for each instance is not asked after every one.
+    sending = study.due_at and now() < study.received_at + BRIEF_WAIT and held.short_of(before)
+    answer = None
+    try:
+        if peer and not sending:
+            answer = _ask(site, peer, study.uid, held.sent_by(peer.name))
+    except Exception as error:
+        _fall_silent(site, before, error)
+        return
+    with site.database.write() as session:
+        if listing := session.get(Listing, before.id):
+            _note(site, session, listing, answer, held.last(), scheduled)
+            if scheduled and listing.due_at == before.due_at:
+                listing.due_at = None
+            listing.due_at = min(filter(None, (listing.due_at, _next(listing))), default=None)
+
+
+def _ask(site: Site, peer: Peer, study: str, series: set[str]) -> list[archive.Series]:
+    with archive.querying(site.settings.dicom.ae_title, peer, TIMEOUT_S) as catalogue:
+        listed = {uid: match for uid, match in catalogue.series(study).items() if uid in series}
+        answer = catalogue.contents(study, listed)
+    site.silent.pop(peer.name, None)
+    return answer
+
+
+def _note(
+    site: Site,
+    session: Session,
+    listing: Listing,
+    answer: list[archive.Series] | None,
+    through: int,
+    scheduled: bool,
+) -> None:
+    study, held = listing.study, Receipts.of(session, listing.study_id)
+    was, awaited = set(listing.lacking), listing.awaited
+    whole = _take_answer(listing, answer or [], held)
+    agrees = whole >= held.sent_by(listing.peer) and through == held.last()
+    if answer is not None:
+        listing.through, listing.awaited = through, False
+        outcome = "lacking" if listing.lacking else "whole" if agrees else "unknown"
+        audit.record(
+            session, "compare", study.id, patient=study.patient_id, peer=listing.peer, found=outcome
+        )
+    if grown := set(listing.lacking) - was:
+        listing.lacking_at = now()
+    if not listing.lacking or not was:
+        listing.fault = None
+    if study.due_at:
+        senders = {row.peer for row in held.rows if row.arrival > study.routed_through}
+        if listing.lacking:
+            study.due_at = min(study.due_at, study.received_at + BRIEF_WAIT)
+        elif agrees and not listing.growing and senders == {listing.peer}:
+            study.due_at = now()
+        return
+    if listing.lacking and (scheduled or grown):
+        brief = min(BRIEF_WAIT, site.settings.dicom.quiet_period)
+        listings.pursue(site, session, listing, now() + brief if grown else now())
+    if study.patient and (awaited or was != set(listing.lacking)):
+        wake_patient(session, study.patient)
+
+
+def _take_answer(listing: Listing, answer: list[archive.Series], held: Receipts) -> set[str]:
+    """Returns the series that are whole. One that is not listed at all stays as it was known."""
+    counts, lacking, whole = dict(listing.counts), dict(listing.lacking), set()
+    for series in (series for series in answer if series.count):
+        listing.growing |= series.count > counts.get(series.uid, series.count)
+        here, counts[series.uid] = held.series[series.uid], series.count
+        missing = sorted(set(series.instances) - here)
+        lacking.pop(series.uid, None)
+        if series.count > len(here) + len(missing):
+            lacking[series.uid] = []
+        elif missing:
+            lacking[series.uid] = missing
+        if not series.partial and here <= set(series.instances):
+            whole.add(series.uid)
+    listing.counts, listing.lacking = counts, lacking
+    listing.lacking = held.short_of(listing)
+    return whole - set(listing.lacking)
+
+
+def _next(listing: Listing) -> datetime | None:
+    received = listing.study.received_at
+    later = [received + wait for wait in RECHECKS if received + wait > now()]
+    if listing.lacking and now() < received + PURSUE_FOR:
+        later.append(now() + RECHECKS[-1])
+    return min(later, default=None)
+
+
+def _fall_silent(site: Site, failed: Listing, error: Exception) -> None:
+    """Until it answers again, no study waits for this peer. What it said was lacking still is."""
+    cause = {"cause": str(error)} if isinstance(error, Outage) else failure(error)
+    log.warning("archive.unavailable", peer=failed.peer, **cause)
+    metrics.OUTAGES.labels("archive").inc()
+    pause, until = site.silent.get(failed.peer, (FIRST_PAUSE / 2, now()))
+    if until <= now():
+        pause = min(2 * pause, LONGEST_PAUSE)
+        site.silent[failed.peer] = pause, now() + pause
+    with site.database.write() as session:
+        theirs = select(Listing).filter_by(peer=failed.peer)
+        old = Listing.study.has(StudyRow.received_at < now() - FORGET_AFTER)
+        for listing in session.scalars(theirs.filter_by(awaited=True)).all():
+            listing.awaited = False
+            if listing.study.patient:
+                wake_patient(session, listing.study.patient)
+        if again := session.get(Listing, failed.id):
+            # Behind the others, in case it is this one query that the peer cannot answer.
+            again.due_at = now() + pause
+        for listing in session.scalars(theirs.where(Listing.due_at.is_not(None), old)).all():
+            listing.due_at = _next(listing)
+        audit.record(session, "compare", failed.study_id, peer=failed.peer, found="no answer")
+    site.nudge()

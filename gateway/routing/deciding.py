@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
+from gateway.routing import choosing
 from gateway.settings import Route
 from inference.errors import Held, NotScored, Refusal, Waiting
 from inference.manifest import Manifest
@@ -13,6 +14,10 @@ from inference.repository import Model
 from inference.values import Basis, Evidence, Modality
 
 DEFAULT_WAIT = timedelta(days=90)
+
+
+class WaitEnded(NotScored):
+    pass
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,11 @@ class Scorable:
     @property
     def fingerprint(self) -> str:
         """Changes only with what the result rests on."""
-        basis = self.basis.model_dump_json(exclude_defaults=True)
+        # A late series that is passed over changes nothing.
+        notes = tuple(note for note in self.basis.notes if not choosing.is_about_the_choice(note))
+        basis = self.basis.model_copy(update={"notes": notes}).model_dump_json(
+            exclude_defaults=True
+        )
         lesions = [outline.mask for outline in self.evidence.outlines]
         content = (
             f"{self.model.manifest.name} {self.model.manifest.version} {basis} "
@@ -81,4 +90,4 @@ def decide(
     left = max(waits.values(), default=DEFAULT_WAIT) - waited
     if wait and left > timedelta(0):
         return Unscorable(wait, left)
-    return Unscorable(NotScored(f"the wait ended: {wait}") if wait else refusals[0])
+    return Unscorable(WaitEnded(f"the wait ended: {wait}") if wait else refusals[0])

@@ -1,7 +1,7 @@
 """Collects what the join needs for one patient and one route, from the store and from the EHR."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from sqlalchemy import select
@@ -9,12 +9,14 @@ from sqlalchemy.orm import Session, selectinload
 
 from gateway.dicom.studies import Identity, Study
 from gateway.fhir.record import Match, find_patient, read_patient, read_record
-from gateway.routing import identity
+from gateway.routing import identity, listings
+from gateway.routing.fetching import Progress
 from gateway.routing.join import Candidate, Join, refused
+from gateway.routing.roles import BACKFILL
 from gateway.settings import Route
 from gateway.site import Site
 from gateway.store.tables import Case, PatientRow, StudyRow, Watch
-from inference.errors import Held
+from inference.errors import Held, Refusal
 
 
 @dataclass
@@ -26,9 +28,13 @@ class Holdings:
     matched: set[str]
     cases: Sequence[Case] = ()
     from_record: bool = False
-    # An instance has come, and its study has not been routed since.
+    # An instance has come, and its study has not been routed, or its sender asked, since.
     arriving: bool = False
     received: dict[str, datetime] = field(default_factory=dict)
+    # By study UID: its role if it is not live work, and what its senders say is lacking.
+    roles: dict[str, str] = field(default_factory=dict)
+    gaps: dict[str, listings.Gap] = field(default_factory=dict)
+    fetching: Progress = field(default_factory=lambda: Progress({}))
 
     @property
     def who(self) -> Identity:
@@ -51,18 +57,41 @@ class Gathered:
     # The watch that has this patient's cases, if the EHR merged them with an earlier patient.
     carrier: Watch | None = None
     received: dict[str, datetime] = field(default_factory=dict)
+    gaps: dict[str, listings.Gap] = field(default_factory=dict)
+    # The keys of the candidates that are not live work, and the join that they come from.
+    withheld: set[str] = field(default_factory=set)
+    behind: Join | None = None
+
+    def join_of(self, candidate: Candidate) -> Join:
+        join = self.behind if candidate.key in self.withheld else self.join
+        assert join
+        return join
 
 
 def holdings(site: Site, watch: Watch) -> Holdings:
     with site.database.read() as session:
         rows = session.scalars(select(StudyRow).filter_by(patient_id=watch.patient_id)).all()
         loaders = [site.study(session, row) for row in rows]
-        cases = cases_of(session, watch.id)
+        cases, fetching = cases_of(session, watch.id), Progress.of(session, watch)
+        listed = listings.of_studies(site, session, [row.id for row in rows])
+        # Until it is routed, a fetched study is nobody's.
+        come = [r.study_uid for r in fetching.retrievals if r.state == listings.DONE]
+        unrouted = select(StudyRow.id).where(StudyRow.uid.in_(come), StudyRow.patient_id.is_(None))
+        arriving = bool(come and session.scalar(unrouted.where(StudyRow.due_at.is_not(None))))
     studies = [study for load in loaders if (study := load()).instances]
     matched = {row.uid for row in rows if row.routes.get(watch.route, "") is None}
-    arriving = any(row.due_at for row in rows)
-    received = {row.uid: row.received_at for row in rows}
-    return Holdings(watch.patient, studies, matched, cases, watch.from_record, arriving, received)
+    return Holdings(
+        watch.patient,
+        studies,
+        matched,
+        cases,
+        watch.from_record,
+        arriving or any(row.due_at for row in rows) or any(row.awaited for row in listed),
+        {row.uid: row.received_at for row in rows},
+        {row.uid: role for row in rows if (role := row.roles.get(watch.route))},
+        listings.gaps(listed),
+        fetching,
+    )
 
 
 def cases_of(session: Session, watch_id: str) -> Sequence[Case]:
@@ -73,8 +102,13 @@ def cases_of(session: Session, watch_id: str) -> Sequence[Case]:
     return session.scalars(query).all()
 
 
-def gather(site: Site, route: Route, held: Holdings, watch: Watch) -> Gathered:
-    """Raises `Outage` if the EHR gives less than a whole answer."""
+def gather(
+    site: Site, route: Route, held: Holdings, watch: Watch, aside: Refusal | None = None
+) -> Gathered:
+    """Raises `Outage` if the EHR gives less than a whole answer.
+
+    With `aside`, backfilled studies are refused so, and not looked at.
+    """
     taken = [study for study in held.studies if study.uid in held.matched]
     try:
         if not held.patient.system:
@@ -90,7 +124,7 @@ def gather(site: Site, route: Route, held: Holdings, watch: Watch) -> Gathered:
     studies, matched, from_record = _vouched(held, by_operator), set(held.matched), held.from_record
     doubt = Held(f"the ID was linked to {match.patient.reference} for other studies only")
     unvouched = [refused(study, doubt) for study in taken if study not in studies]
-    received = dict(held.received)
+    received, roles, gaps = dict(held.received), dict(held.roles), dict(held.gaps)
     # When the EHR merges two IDs, the older watch carries the cases of both.
     for other in _merged_watches(site, watch, match):
         try:
@@ -105,26 +139,63 @@ def gather(site: Site, route: Route, held: Holdings, watch: Watch) -> Gathered:
             return Gathered(unvouched, records=records, carrier=other)
         more = holdings(site, other)
         studies += _vouched(more, linked)
-        received |= more.received
+        received, roles, gaps = received | more.received, roles | more.roles, gaps | more.gaps
         matched |= more.matched
         from_record |= more.from_record
         match = Match(match.patient, tuple(sorted({*match.ids, *theirs.ids})))
 
     record = read_record(site.ehr, match, site.needs(route), site.catalogue)
     anchor = site.models(route)[0].manifest.anchor
-    join = Join(
-        anchor,
-        held.who,
-        record,
-        site.catalogue,
-        studies,
-        matched,
-        held.released,
-        from_record,
-        site.outliner(route),
-        route.series,
-    )
-    return Gathered(join.candidates + unvouched, join, records, received=received)
+
+    def joined(seen: list[Study]) -> Join:
+        return Join(
+            anchor,
+            held.who,
+            record,
+            site.catalogue,
+            seen,
+            matched,
+            held.released,
+            from_record,
+            site.outliner(route),
+            route.series,
+        )
+
+    backfilled = [study for study in studies if roles.get(study.uid) == BACKFILL]
+    join = joined([study for study in studies if roles.get(study.uid) != BACKFILL])
+    behind = joined(studies) if backfilled and not aside else join
+    live, rest = _parted(join, behind, roles, from_record)
+    rest += [refused(study, aside) for study in backfilled if aside and study.uid in matched]
+    withheld = {candidate.key for candidate in rest}
+    return Gathered(live + rest + unvouched, join, records, None, received, gaps, withheld, behind)
+
+
+def _parted(
+    join: Join, behind: Join, roles: dict[str, str], from_record: bool
+) -> tuple[list[Candidate], list[Candidate]]:
+    """The cases that live work makes, and those that exist only through what was fetched.
+
+    A tumour has one case. If it is live, it lists the backfilled studies without using them.
+    """
+    live = [
+        c
+        for c in join.candidates
+        if not roles.keys() >= set(c.studies) or (from_record and not c.key.startswith("study:"))
+    ]
+    rest = []
+    for other in behind.candidates:
+        same = [
+            index
+            for index, c in enumerate(live)
+            if other.key == c.key or (c.key.endswith(":") and other.key.startswith(c.key))
+        ]
+        for index in same:
+            more = [uid for uid in other.studies if roles.get(uid) == BACKFILL]
+            studies = tuple(dict.fromkeys([*live[index].studies, *more]))
+            live[index] = replace(live[index], studies=studies)
+        if not same and not roles.keys().isdisjoint(other.studies):
+            rest.append(other)
+    return live, rest
 
 
 def look_up(site: Site, patient: PatientRow) -> tuple[Match, bool]:

@@ -36,6 +36,7 @@ class Jobs:
 
     def __init__(self, site: Site, workflows: Mapping[Workflow, int]) -> None:
         self._site, self._concurrency = site, workflows
+        self._running: dict[Workflow, set[str]] = {workflow: set() for workflow in workflows}
         DBOS(
             config={
                 "name": "oncogate",
@@ -64,6 +65,9 @@ class Jobs:
             self._queues[workflow].enqueue(self._durable[workflow], key)
         DBOS.wake_queue(workflow.__name__)
 
+    def running(self, workflow: Workflow) -> int:
+        return len(self._running[workflow])
+
     def prune(self) -> None:
         """DBOS keeps every finished job for ever."""
         before = (datetime.now(UTC) - KEEP_FINISHED).isoformat()
@@ -78,7 +82,12 @@ class Jobs:
 
     def _register(self, workflow: Workflow) -> Callable[[str], None]:
         def durable(key: str) -> None:
-            workflow(self._step, key)
+            self._running[workflow].add(key)
+            try:
+                workflow(self._step, key)
+            finally:
+                self._running[workflow].discard(key)
+                self._site.nudge()
 
         durable.__qualname__ = workflow.__name__
         return DBOS.workflow(name=workflow.__name__)(durable)

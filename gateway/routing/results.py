@@ -1,6 +1,6 @@
 """The infer and report steps: a draft is scored, rendered, and published in one transaction."""
 
-from sqlalchemy import select
+from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 
 from gateway import metrics
@@ -11,7 +11,7 @@ from gateway.logs import failure, log
 from gateway.routing import cases, deliveries, rendering, revisions
 from gateway.site import Site
 from gateway.store import audit, resources
-from gateway.store.tables import Resource, Revision, StudyRow, now
+from gateway.store.tables import Listing, Resource, Revision, StudyRow, now
 from inference.errors import ModelError, NotScored, Refusal, RuntimeDown
 from inference.scoring import score
 from inference.values import Evidence, Result
@@ -103,12 +103,14 @@ def edition_of(revision: Revision) -> Edition:
 
 
 def _overtaken(session: Session, draft: Revision) -> bool:
-    """Whether an instance or an operator's decision has come since the join. Either wakes it
-    again."""
+    """Whether an instance, word of one or an operator's decision has come since the join. Each
+    wakes it again."""
     case = draft.case
     since = case.watch.read_at or draft.created_at
     studies = {*case.studies, *revisions.slide_studies(draft)}
-    newer = select(StudyRow.id).where(StudyRow.uid.in_(studies), StudyRow.received_at > since)
+    short = exists().where(Listing.study_id == StudyRow.id, Listing.lacking_at > since)
+    changed = (StudyRow.received_at > since) | short
+    newer = select(StudyRow.id).where(StudyRow.uid.in_(studies), changed)
     return session.scalar(newer) is not None or any(d.at > since for d in case.decisions)
 
 
@@ -162,5 +164,6 @@ def _give_up(site: Site, revision_id: str, error: Exception) -> list[str]:
         draft = session.get_one(Revision, revision_id)
         if draft.status != WITHDRAWN:
             return [withdrawal.id for withdrawal in cases.refuse(session, draft.case, refusal)]
-    cases.postpone(site, draft.case.watch_id, "a withdrawal could not be written; see the log")
+        watch_id = draft.case.watch_id
+    cases.postpone(site, watch_id, "a withdrawal could not be written; see the log")
     return []

@@ -25,22 +25,22 @@ def withdraw(session: Session, case: Case, reason: str) -> list[Revision]:
     old = standing(case)
     if old is None:
         return []
-    same = {
-        key: getattr(old, key) for key in ("released", "model", "version", "fingerprint", "result")
-    }
+    kept = ("released", "withheld", "model", "version", "fingerprint", "result")
+    same = {key: getattr(old, key) for key in kept}
     return [_draft(session, case, status=WITHDRAWN, reason=reason, **same)]
 
 
 def revise(
-    session: Session, case: Case, decision: Scorable, live: bool, trusted: set[str]
+    session: Session, case: Case, decision: Scorable, live: bool, trusted: set[str], withheld: bool
 ) -> list[Revision]:
     """Nothing, if the standing result already says this. `trusted` are the patient's studies."""
     old = standing(case)
-    unchanged = old is not None and old.fingerprint == decision.fingerprint
+    # A backfilled case that has become live work gets the result that it would have had.
+    unchanged = old and old.fingerprint == decision.fingerprint and old.withheld <= withheld
     if old and unchanged and (decision.awaiting or old.status != "preliminary"):
         return []
     # The end of a wait brings no new number, so it neither releases a shadow result nor hides one.
-    released = old.released if old and unchanged else live
+    released = old.released if old and unchanged else live and not withheld
     drafts = []
     if old and not unchanged and (reason := _cannot_be_replaced(old, decision, released, trusted)):
         drafts = withdraw(session, case, reason)
@@ -53,6 +53,7 @@ def revise(
         case,
         status="amended" if settled else "preliminary" if decision.awaiting else "final",
         released=released,
+        withheld=old.withheld if old and unchanged else withheld,
         model=manifest.name,
         version=manifest.version,
         fingerprint=decision.fingerprint,

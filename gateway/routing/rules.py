@@ -1,13 +1,15 @@
 """Which studies a route takes. A rule is compared, never evaluated."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from pydicom import Dataset
 
-from gateway.dicom.headers import values
+from gateway.dicom.headers import text, values
 from gateway.dicom.studies import Study
 from gateway.settings import Route
+
+LISTED_KEYS = ("Modality", "BodyPartExamined")
 
 
 def samples(study: Study) -> list[Dataset]:
@@ -23,13 +25,25 @@ def mismatch(route: Route, series: Sequence[Dataset]) -> str | None:
         return "the route is closed"
     if not route.match:
         return "the route starts from the record only"
-    faults = min((_faults(route, dataset) for dataset in series), key=len, default=["it is empty"])
+    faults = min(
+        (_faults(route.match, dataset) for dataset in series), key=len, default=["it is empty"]
+    )
     return "; ".join(faults) or None
 
 
-def _faults(route: Route, dataset: Dataset) -> list[str]:
+def may_match(route: Route, listed: Dataset) -> bool:
+    """Whether nothing in an archive's list of a series speaks against the rule."""
+    stated = {k: v for k, v in route.match.items() if k in LISTED_KEYS and text(listed, k)}
+    return bool(route.match) and not _faults(stated, listed)
+
+
+def is_slide(listed: Dataset) -> bool:
+    return text(listed, "Modality") == "SM"
+
+
+def _faults(match: Mapping[str, Sequence[str]], dataset: Dataset) -> list[str]:
     faults = []
-    for keyword, patterns in route.match.items():
+    for keyword, patterns in match.items():
         found = [value for value in values(dataset, keyword) if value] or [""]
         literal = [pattern.upper().replace("[", "[[]") for pattern in patterns]
         if not any(fnmatchcase(value.upper(), pattern) for value in found for pattern in literal):

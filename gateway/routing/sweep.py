@@ -33,7 +33,9 @@ def sweep(site: Site, route_name: str, rereading: bool) -> None:
         watched = select(Watch).where(
             Watch.route == route.name, Watch.until > started, Watch.failures == 0
         )
-        watches = session.scalars(watched.order_by(Watch.read_at.nulls_first())).all()
+        watches = session.scalars(
+            watched.order_by(Watch.background, Watch.read_at.nulls_first())
+        ).all()
     limit = site.settings.ehr.reread_limit
     turn = limit if rereading or len(watches) <= limit else 0
     _wake(site, [watch.id for watch in watches[:turn]])

@@ -8,13 +8,15 @@ from sqlalchemy.orm import Session, selectinload
 
 from gateway.edition import summary
 from gateway.errors import UsageError
-from gateway.routing import results, revisions
+from gateway.routing import deliveries, results, revisions
+from gateway.routing.roles import BACKFILL
 from gateway.site import Site
 from gateway.store import audit
 from gateway.store.tables import AuditRecord, Case, Delivery, PatientRow, StudyRow, Watch
 from inference.values import Result
 
 Row = dict[str, Any]
+_TIMES = ("due_at", "sent_at", "committed_at", "down_since")
 
 
 def _named(text: str) -> ColumnElement[bool]:
@@ -73,6 +75,7 @@ def list_studies(session: Session, text: str | None, unmatched: bool, limit: int
                     "received_at": study.received_at.isoformat(),
                     "state": "arriving" if study.due_at else "routed" if matched else "unmatched",
                     "routes": matched,
+                    "fetched_as": study.roles,
                     "not_matched": {
                         name: reason for name, reason in study.routes.items() if reason
                     },
@@ -133,8 +136,8 @@ def _case(session: Session, case: Case) -> Row:
     standing = revisions.standing(case)
     result = standing and Result.model_validate(standing.result)
     numbers = {revision.id: revision.number for revision in case.revisions}
-    deliveries = session.scalars(select(Delivery).filter_by(case_id=case.id).order_by(Delivery.id))
-    accessions = session.scalars(select(StudyRow.accession).where(StudyRow.uid.in_(case.studies)))
+    sent = session.scalars(select(Delivery).filter_by(case_id=case.id).order_by(Delivery.id)).all()
+    studies = session.scalars(select(StudyRow).where(StudyRow.uid.in_(case.studies))).all()
     return {
         "id": case.id,
         "route": case.watch.route,
@@ -142,7 +145,8 @@ def _case(session: Session, case: Case) -> Row:
         "issuer": case.watch.patient.system or None,
         "anchor": case.anchor,
         "studies": case.studies,
-        "accessions": sorted(filter(None, accessions)),
+        "accessions": sorted(study.accession for study in studies if study.accession),
+        "backfilled": [s.uid for s in studies if s.roles.get(case.watch.route) == BACKFILL],
         "state": case.state,
         "reason": case.reason,
         "delay": case.watch.delay,
@@ -152,16 +156,19 @@ def _case(session: Session, case: Case) -> Row:
         "revision": last and last.number,
         "status": last and last.status,
         "released": bool(last and last.released),
+        "withheld": bool(last and last.withheld),
         "summary": [summary(result, finding) for finding in result.findings] if result else [],
         "deliveries": [
             {
                 "revision": numbers[d.revision_id],
                 "destination": d.destination,
+                "object": deliveries.kind(session, d),
                 "withdraws": d.withdraws,
                 "state": d.state,
                 "attempts": d.attempts,
                 "error": d.error,
+                **{key: (at := getattr(d, key)) and at.isoformat() for key in _TIMES},
             }
-            for d in deliveries
+            for d in sent
         ],
     }

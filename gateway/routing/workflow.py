@@ -1,18 +1,44 @@
 """The path of a study, from the socket to the SR.
 
-    intake ─▶ route ─▶ join ─▶ infer ─▶ report ─▶ deliver
+    intake ─▶ check ─▶ route ─▶ join ─▶ infer ─▶ check ─▶ report ─▶ deliver
+       ▲        │                 │
+       └─ fetch ┴◀──── search ◀───┘
 
 Intake (`intake.receive`) runs on the listener's thread. Each function below is one short durable
 job. Jobs never wait: they leave a row with a due time, and `dispatch` starts the next job for it.
 A step that a crash interrupted runs again, so every step may be repeated. Steps pass only ids.
 """
 
-from sqlalchemy import select
+from collections.abc import Sequence
+from threading import BoundedSemaphore
+from typing import Any
 
-from gateway.routing import arrivals, cases, deliveries, results, sweep
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from gateway.routing import (
+    arrivals,
+    cases,
+    completeness,
+    deliveries,
+    fetching,
+    results,
+    retrievals,
+    sweep,
+)
 from gateway.routing.jobs import Jobs, Step, Workflow
+from gateway.routing.roles import BACKFILL
 from gateway.site import Site
-from gateway.store.tables import Delivery, StudyRow, Watch, now
+from gateway.store.tables import Delivery, Listing, Retrieval, StudyRow, Watch, now
+
+# The steps that take time and memory. A case that waits for its PACS holds no place among them.
+_WORKING = BoundedSemaphore(4)
+# An archive that is slow takes only its own places.
+CHECKS_PER_PEER, FETCHES_PER_PEER = 4, 2
+
+
+def check(step: Step, listing_id: str) -> None:
+    step(completeness.check, listing_id)
 
 
 def route_study(step: Step, study_id: str) -> None:
@@ -20,15 +46,29 @@ def route_study(step: Step, study_id: str) -> None:
 
 
 def assess(step: Step, watch_id: str) -> None:
-    for draft in step(cases.join, watch_id):
-        for scored in step(results.infer, draft):
-            for withdrawal in step(results.report, scored):
-                step(results.report, withdrawal)
+    with _WORKING:
+        drafts = step(cases.join, watch_id)
+    for draft in drafts:
+        with _WORKING:
+            ready = step(results.infer, draft)
+        for scored in ready:
+            step(completeness.confirm, scored)
+            with _WORKING:
+                for withdrawal in step(results.report, scored):
+                    step(results.report, withdrawal)
+
+
+def search(step: Step, watch_id: str) -> None:
+    step(fetching.search, watch_id)
+
+
+def fetch(step: Step, retrieval_id: str) -> None:
+    step(retrievals.fetch, retrieval_id)
 
 
 def deliver(step: Step, destination: str) -> None:
-    for delivery in step(deliveries.next_batch, destination):
-        step(deliveries.deliver, delivery)
+    for batch in step(deliveries.next_batch, destination):
+        step(deliveries.deliver, batch)
 
 
 def recheck(step: Step, route_name: str) -> None:
@@ -40,21 +80,48 @@ def notified(step: Step, route_name: str) -> None:
 
 
 # How many of each may run at once. A destination that is down takes only its own place.
-WORKFLOWS: dict[Workflow, int] = {route_study: 2, assess: 4, deliver: 16, recheck: 2, notified: 2}
+WORKFLOWS: dict[Workflow, int] = {
+    check: 16,
+    route_study: 2,
+    assess: 16,
+    search: 4,
+    fetch: 16,
+    deliver: 16,
+    recheck: 2,
+    notified: 2,
+}
 
 
 def dispatch(site: Site, jobs: Jobs) -> None:
     """Starts a job for each row that is due, oldest first, unless it has one already."""
     with site.database.read() as session:
-        studies, watches = (
-            session.scalars(
-                select(table.id).where(table.due_at <= now()).order_by(table.due_at).limit(32)
-            ).all()
-            for table in (StudyRow, Watch)
-        )
-        destinations = session.scalars(
-            deliveries.due().with_only_columns(Delivery.destination).distinct()
-        ).all()
-    for workflow, keys in ((deliver, destinations), (route_study, studies), (assess, watches)):
+        destinations = deliveries.due().with_only_columns(Delivery.destination).distinct()
+        backfill = (Retrieval.purpose == BACKFILL) | Retrieval.role.is_not_distinct_from(BACKFILL)
+        due: dict[Workflow, list[str]] = {
+            deliver: [*session.scalars(destinations)],
+            check: [],
+            route_study: [*_due(session, StudyRow.due_at, 32)],
+            assess: [*_due(session, Watch.due_at, 32, ~Watch.background)],
+            search: [*_due(session, Watch.search_at, 4, ~Watch.background)],
+            fetch: [],
+        }
+        for peer in site.settings.dicom.peers:
+            if completeness.may_ask(site, peer):
+                places = 1 if peer.name in site.silent else CHECKS_PER_PEER
+                due[check] += _due(session, Listing.due_at, places, Listing.peer == peer.name)
+            theirs = Retrieval.peer == peer.name
+            due[fetch] += _due(session, Retrieval.due_at, FETCHES_PER_PEER, theirs, ~backfill)
+        # A backfill goes on one study at a time, and only while no live work is waiting.
+        if not (due[route_study] or due[assess] or due[fetch]):
+            due[fetch] += _due(session, Retrieval.due_at, 1, backfill)
+            due[search] += _due(session, Watch.search_at, 1, Watch.background)
+            if not jobs.running(assess):
+                due[assess] += _due(session, Watch.due_at, 1, Watch.background)
+    for workflow, keys in due.items():
         for key in keys:
             jobs.start(workflow, key)
+
+
+def _due(session: Session, when: Any, most: int, *conditions: Any) -> Sequence[str]:
+    query = select(when.class_.id).where(when <= now(), *conditions)
+    return session.scalars(query.order_by(when, when.class_.id).limit(most)).all()

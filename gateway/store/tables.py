@@ -95,7 +95,7 @@ class StudyRow(Base):
     sent: Mapped[bool] = mapped_column(default=False)
     # The last arrival that routing has seen.
     routed_through: Mapped[int] = mapped_column(default=0)
-    # Digests of the rejection notes that name its instances from another study.
+    # The other studies that hold a rejection note for instances of this one.
     rejections: Mapped[list[str]] = mapped_column(default=list)
     instance_count: Mapped[int] = mapped_column(default=0)
     size_bytes: Mapped[int] = mapped_column(BigInteger, default=0)
@@ -116,9 +116,8 @@ class InstanceRow(Base):
     header: Mapped[dict[str, Any]]
     peer: Mapped[str]
     peer_system: Mapped[str | None]
-    # The audit record of its latest receipt, which orders arrivals without trusting a clock.
+    # Its latest receipt's audit record, which orders arrivals, and whether we had asked for it.
     arrival: Mapped[int]
-    # That receipt is known to have answered a request of ours.
     fetched: Mapped[bool] = mapped_column(default=False)
 
 
@@ -148,7 +147,7 @@ class Listing(Base):
 
 
 class Retrieval(Base):
-    """One study to fetch, for a `batch`: the id of a listing, of a watch or of a backfill."""
+    """A study, or some `series` of it, to fetch for a `batch`: a listing, watch or backfill."""
 
     __tablename__ = "retrievals"
     __table_args__ = (UniqueConstraint("batch", "study_uid"),)
@@ -164,13 +163,13 @@ class Retrieval(Base):
     # The routes that may take it, and its role there. With no role it is live work.
     routes: Mapped[list[str]] = mapped_column(default=list)
     role: Mapped[str | None]
-    # The instances asked for, by series. No series is the whole study, and no instance a series.
-    only: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    series: Mapped[list[str]] = mapped_column(default=list)
     state: Mapped[str] = mapped_column(index=True)
     failures: Mapped[int] = mapped_column(default=0)
     error: Mapped[str | None]
     of_another_patient: Mapped[bool] = mapped_column(default=False)
-    # Until then, what arrives may be the answer to it.
+    # What arrives after that audit record, and until this time, may be the answer to it.
+    moved_after: Mapped[int | None]
     open_until: Mapped[datetime | None]
     due_at: Mapped[Due]
 

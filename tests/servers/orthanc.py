@@ -49,6 +49,11 @@ class Orthanc(Server):
                 for content in _encoded(source):
                     client.post("/instances", content=content).raise_for_status()
 
+    def clear(self):
+        with self._client() as client:
+            for patient in client.get("/patients").raise_for_status().json():
+                client.delete(f"/patients/{patient}").raise_for_status()
+
     def instances(self, modality):
         """Every stored instance of one modality, such as "SR", oldest first."""
         query = {"Level": "Instance", "Query": {"Modality": modality}}

@@ -1,9 +1,10 @@
-"""Lets a large instance flow from the socket to the spool, where pynetdicom would hold it whole.
+"""Lets a C-GET's instance flow from the socket to the spool, where pynetdicom would hold it whole.
 
 Its own STORE_RECV_CHUNKED_DATASET is a setting of the whole process that writes to the system's
 temporary folder, leaves the file after an abort, and drops the association when a disk is full.
 """
 
+import queue
 import threading
 from io import BytesIO
 from typing import Any
@@ -14,7 +15,9 @@ from pynetdicom.dimse_messages import C_STORE_RQ, DIMSEMessage
 from pynetdicom.dsutils import create_file_meta, encode_file_meta
 from pynetdicom.pdu_primitives import P_DATA
 
-from gateway.store.spool import Partial, Spool
+from gateway.dicom.archive.terms import Sink
+from gateway.dicom.refusals import Refused, past
+from gateway.store.spool import Partial
 
 IN_MEMORY_BYTES = 8 << 20
 
@@ -24,25 +27,27 @@ class Body(BytesIO):
 
     def __init__(self, receiver: "Receiver", message: DIMSEMessage) -> None:
         super().__init__()
-        self._receiver = receiver
-        self._message = message
+        self._receiver, self._message, self._size = receiver, message, 0
         self._partial: Partial | None = None
-        self._error: OSError | None = None
+        self._error: Exception | None = None
 
     def write(self, data: Any, /) -> int:
         """An error is kept for the reply, which cannot be given until the sender has finished."""
+        self._size += len(data)
         try:
             if self._error:
                 return len(data)
+            if self._size > self._receiver.sink.limit:
+                raise past("instance_size")
             if self._partial:
                 self._partial.write(data)
                 return len(data)
             super().write(data)
-            if self.tell() > IN_MEMORY_BYTES and isinstance(self._message, C_STORE_RQ):
+            if self._size > IN_MEMORY_BYTES and isinstance(self._message, C_STORE_RQ):
                 self._partial = self._receiver.begin()
                 self._partial.write(self._receiver.preamble(self._message) + self.getvalue())
                 self.truncate(0)
-        except OSError as error:
+        except (OSError, ValueError, Refused) as error:
             self._error = error
             if self._partial:
                 self._partial.discard()
@@ -60,16 +65,30 @@ class Body(BytesIO):
 class Receiver(DIMSEServiceProvider):
     """Stands in for one association's DIMSE provider."""
 
-    def __init__(self, association: Association, spool: Spool) -> None:
+    def __init__(self, association: Association, sink: Sink) -> None:
         super().__init__(association)
-        self._spool, self._lock = spool, threading.Lock()
+        self.sink, self._lock, self._heard = sink, threading.Lock(), 0
         self._unclaimed: set[Partial] = set()
 
     def receive_primitive(self, primitive: P_DATA) -> None:
+        self._heard += 1
         if self.message is None:
             self.message = DIMSEMessage()
             self.message.data_set = Body(self, self.message)
         super().receive_primitive(primitive)
+
+    def get_msg(self, block: bool = False) -> Any:
+        """The time-out is for silence, and not for a whole instance.
+
+        Only the reactor asks without blocking, and it must not take the caller's answers.
+        """
+        while block:
+            heard = self._heard
+            try:
+                return self.msg_queue.get(timeout=self.dimse_timeout)
+            except queue.Empty:
+                block = heard != self._heard
+        return None, None
 
     def preamble(self, message: DIMSEMessage) -> bytes:
         """PS3.10 7.1, as pynetdicom writes it for an instance that stayed in memory."""
@@ -83,13 +102,11 @@ class Receiver(DIMSEServiceProvider):
 
     def begin(self) -> Partial:
         with self._lock:
-            self._unclaimed.add(partial := self._spool.begin())
+            self._unclaimed.add(partial := self.sink.spool.begin())
         return partial
 
     def claim(self, partial: Partial) -> None:
         with self._lock:
-            if partial not in self._unclaimed:
-                raise ConnectionAbortedError
             self._unclaimed.remove(partial)
 
     def close(self) -> None:
