@@ -104,9 +104,8 @@ def _admit(manifest: Declaration, evidence: Evidence) -> tuple[dict[str, Feature
 
 
 def _largest_lesion(evidence: Evidence) -> Feature | None:
-    sizes = [(long_axis_mm(outline.mask), outline.source) for outline in evidence.outlines] or [
-        (mark.length_mm, mark.source) for mark in evidence.marks if mark.length_mm
-    ]
+    sizes = [(long_axis_mm(outline.mask), outline.source) for outline in evidence.outlines]
+    sizes += [(mark.length_mm, mark.source) for mark in evidence.marks if mark.length_mm]
     if not sizes:
         return None
     size, source = max(sizes, key=lambda pair: pair[0])

@@ -116,7 +116,9 @@ def _tumours(evidence: Evidence) -> list[Finding]:
     """Each lesion is measured by itself; the largest comes first, and carries the prognosis."""
     sizes: list[tuple[float | None, float | None]] = [
         (long_axis_mm(outline.mask), volume_ml(outline.mask)) for outline in evidence.outlines
-    ] or [(mark.length_mm, None) for mark in evidence.marks if mark.length_mm]
+    ]
+    sizes += [(mark.length_mm, None) for mark in evidence.marks if mark.length_mm]
+    sizes.sort(key=lambda size: (size[0], size[1] or 0), reverse=True)
     return [
         Finding(
             key=f"tumour-{number}",
@@ -125,7 +127,5 @@ def _tumours(evidence: Evidence) -> list[Finding]:
             long_axis_mm=long_axis,
             volume_ml=volume,
         )
-        for number, (long_axis, volume) in enumerate(
-            sorted(sizes, reverse=True) or [(None, None)], start=1
-        )
+        for number, (long_axis, volume) in enumerate(sizes or [(None, None)], start=1)
     ]

@@ -1,165 +1,240 @@
-"""Readers' points and lines, from TID 1500 structured reports."""
+"""What an SR, SEG, RTSTRUCT or presentation state says that a reader drew, in one form."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import lru_cache
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from io import BytesIO
+from typing import BinaryIO, Literal, cast
 
 import numpy as np
-from pydicom import Dataset
+from pydicom import Dataset, FileMetaDataset
+from pydicom.filereader import read_dataset, read_preamble
+from pydicom.tag import BaseTag
 
-from gateway.dicom.headers import concept, nested, text
-from gateway.dicom.series import plane_affine
-from gateway.dicom.slices import Slice, placed
-from gateway.dicom.studies import Instance, Study
+from gateway.dicom.headers import nested, text
+from gateway.dicom.studies import Instance
 from gateway.fhir.elements import Concept
-from inference.geometry import Point, transform
+from inference.errors import NotScored
+from inference.geometry import Array
 
-_GROUP, _FINDING, _SITE, _TRACKING_ID, _TRACKING_UID = (
-    "125007",
-    "121071",
-    "363698007",
-    "112039",
-    "112040",
-)
-# Long axis, maximum diameter (two codes), diameter, length: the first that a group has is its size.
-_LENGTHS = ("103339001", "397413000", "121211", "81827009", "410668003")
-_SHORT_AXIS = "103340004"
-_MILLIMETRES = {"mm": 1, "cm": 10}
+# For one object. Its attributes are all but its pixels.
+MAX_ATTRIBUTE_BYTES = 128 * 2**20
+MAX_INFLATED_BYTES = 512 * 2**20
+MAX_ITEMS = 250_000
+MAX_DRAWINGS = 1000
+# No patient or image is this large, in millimetres or in pixels.
+MAX_COORDINATE = 100_000
+_ITEMS = (b"\xfe\xff\x00\xe0", b"\xff\xfe\xe0\x00")
+
+# A box says where a lesion is, but not how long. A circle is its centre and a point on it; an
+# ellipse or ellipsoid, the ends of each axis.
+Shape = Literal["point", "line", "circle", "ellipse", "outline", "box", "open line"]
+
+
+class Unusable(NotScored):
+    """Why an object, or one drawing in it, was passed over."""
+
+
+@dataclass(frozen=True)
+class Figure:
+    """Its points are in `image`'s pixels, column first, or else in `frame_of_reference`."""
+
+    shape: Shape
+    points: Array = field(compare=False)
+    image: str = ""
+    frame_number: int | None = None
+    frame_of_reference: str = ""
+    # Columns and rows that the image must have for the points to be right.
+    image_size: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
 class Drawing:
-    """One measurement group. Its points are in `image`'s pixels, or else in `frame`."""
+    """A measurement group, a graphic, a segment or an ROI."""
 
-    id: str
+    label: str
     finding: Concept
-    site: Concept
-    length_mm: float | None
-    coordinates: tuple[tuple[float, ...], ...]
-    image: str
-    frame: str
-    short_axis: bool
-    # Of a multi-frame image.
-    frame_number: int | None = None
+    site: Concept = field(default_factory=Concept)
+    tracking_uid: str = ""
+    # Several, where a lesion was drawn on several slices.
+    figures: tuple[Figure, ...] = ()
+    # As the reader stated it.
+    length_mm: float | None = None
+    # The lengths in the text beside a graphic.
+    captioned_mm: tuple[float, ...] = ()
+    # For a graphic with no words of its own: the names of its group, layer and state.
+    titles: tuple[str, ...] = ()
+    # Of a segment or an ROI.
+    number: int | None = None
+    # The SEG and the segment that a measurement group is about.
+    segment: tuple[str, int] | None = None
+    # An ROI whose interpreted type is GTV.
+    gross: bool = False
+    # An ROI's interpreted type, or a group's only measurement, where that rules out a lesion.
+    other: str = ""
+    fault: str = ""
 
 
 @dataclass(frozen=True)
-class Report:
-    written: str
-    replaces: frozenset[str]
-    drawings: tuple[Drawing, ...]
+class Reading:
+    """One object. If it has a `fault`, the rest is what could be read of it."""
+
+    written: tuple[str, ...] = ()
+    name: str = ""
+    author: str = ""
+    predecessors: frozenset[str] = frozenset()
+    # The series that it names as its sources, and the images that a presentation state is for.
+    series: frozenset[str] = frozenset()
+    images: frozenset[str] = frozenset()
+    # It holds all of a reader's work on the study, so what it leaves out was deleted.
+    whole: bool = False
+    drawings: tuple[Drawing, ...] = ()
+    fault: str = ""
 
 
-def drawings(study: Study) -> tuple[list[tuple[Instance, Drawing]], list[str]]:
-    """The current drawing of each tracked lesion, and the reports that could not be read."""
-    reports, unread = [], []
-    for instance in study.instances.values():
-        if instance.header.modality == "SR":
-            try:
-                reports.append((instance, _read(instance)))
-            except (AttributeError, IndexError, TypeError, ValueError):
-                unread.append(f"The SR {instance.header.sop_uid} is malformed and was not used")
-    replaced = {sop_uid for _, report in reports for sop_uid in report.replaces}
-    latest: dict[str, list[tuple[Instance, Drawing]]] = {}
-    for instance, report in sorted(reports, key=lambda pair: pair[1].written):
-        if instance.header.sop_uid not in replaced:
-            for tracked in {drawing.id for drawing in report.drawings}:
-                latest[tracked] = [(instance, d) for d in report.drawings if d.id == tracked]
-    longest = [max(latest[key], key=lambda pair: pair[1].length_mm or 0) for key in sorted(latest)]
-    return longest, unread
+@contextmanager
+def opened(instance: Instance) -> Iterator[tuple[Dataset, BinaryIO]]:
+    """Its attributes, and the file at its pixels. Bad content raises `Unusable`, in the block too.
+
+    A file that cannot be opened is an outage, and no fault of the object: that error passes.
+    """
+    with instance.path.open("rb") as file:
+        try:
+            yield _parse(file)
+        except NotScored as why:
+            raise Unusable(str(why)) from None
+        except Exception:
+            raise Unusable("it is malformed") from None
 
 
-def drawn_on(study: Study, drawing: Drawing) -> Slice | None:
-    """None if the image is absent or has no place in space, or the frame is not named."""
-    image = study.instances.get(drawing.image)
-    slices = placed(image) if image else ()
-    if len(slices) == 1 and slices[0].frame is None:
-        return slices[0]
-    return next((one for one in slices if one.frame == drawing.frame_number), None)
+def read(
+    instance: Instance,
+    identify: Callable[[Dataset], Reading],
+    draw: Callable[[Dataset], list[Drawing]],
+) -> Reading:
+    """A correction whose drawings cannot be read still says what it corrects."""
+    reading = Reading()
+    try:
+        with opened(instance) as (dataset, _):
+            reading = identify(dataset)
+            return replace(reading, drawings=tuple(draw(dataset)))
+    except Unusable as why:
+        return replace(reading, fault=str(why))
 
 
-def locate(study: Study, drawing: Drawing) -> tuple[Point, ...]:
-    """Its points in patient space; none while the image that it was drawn on is absent."""
-    points = np.array(drawing.coordinates)
-    if drawing.image:
-        if (image := drawn_on(study, drawing)) is None:
-            return ()
-        # SCOORD is column then row, and (0.5, 0.5) is the centre of the first pixel.
-        indices = [(0, row - 0.5, column - 0.5) for column, row in points]
-        points = transform(plane_affine(image.plane), indices)
-    return tuple((x, y, z) for x, y, z in points.round(3).tolist())
+def at_most(count: float, limit: int, things: str) -> None:
+    if not count <= limit:
+        raise Unusable(f"it has more than {limit:,} {things}")
 
 
-@lru_cache(maxsize=1024)
-def _read(instance: Instance) -> Report:
-    dataset = instance.attributes()
-    groups = [item for item in _walk(dataset) if _name(item) == _GROUP]
-    earlier = dataset.get("PredecessorDocumentsSequence") or ()
-    return Report(
-        written=text(dataset, "ContentDate") + text(dataset, "ContentTime"),
-        replaces=frozenset(
-            uid for item in earlier for uid in nested(item, "ReferencedSOPInstanceUID")
-        ),
-        drawings=tuple(
-            _drawing(group, f"{instance.header.sop_uid}.{index}")
-            for index, group in enumerate(groups)
-        ),
+def written(dataset: Dataset, event: str) -> tuple[str, ...]:
+    """Sorts by the date and time of this event, then of the instance's creation, and for an object
+    with neither by its number."""
+    times = [
+        re.sub(r"\D", "", text(dataset, f"{name}Date") + text(dataset, f"{name}Time"))
+        for name in (event, "InstanceCreation")
+    ]
+    if not any(times):
+        return "", text(dataset, "InstanceNumber").zfill(12)
+    return tuple((time or max(times)).ljust(20, "0") for time in times)
+
+
+def uids(dataset: Dataset, sequence: str, keyword: str) -> frozenset[str]:
+    items = dataset.get(sequence) or ()
+    return frozenset(str(uid) for item in items for uid in nested(item, keyword) if uid)
+
+
+def coordinates(numbers: object, size: int) -> Array:
+    points = np.asarray(numbers, float).reshape(-1, size)
+    if not (len(points) and (np.abs(points) < MAX_COORDINATE).all()):
+        raise ValueError("a coordinate is missing or out of range")
+    return points
+
+
+def polyline(points: Array, closed: bool = False) -> tuple[Shape, Array]:
+    """What a polyline's points make. A freehand outline seldom ends where it began."""
+    sides = np.diff(points, axis=0)
+    lengths = np.linalg.norm(sides, axis=1)
+    path, gap = lengths.sum(), np.linalg.norm(points[-1] - points[0])
+    if not path:
+        return "point", points[:1]
+    if path <= 1.001 * gap:
+        return "line", points[[0, -1]]
+    corners = points[:-1] if gap < 1e-3 * path else points
+    if len(corners) == 4:
+        # In any order, a rectangle's corners are equally far from its middle.
+        radii = np.linalg.norm(corners - corners.mean(axis=0), axis=1)
+        if np.ptp(radii) < 0.01 * radii.max():
+            return "box", corners
+    if closed or gap < 1e-3 * path or (len(points) > 5 and gap < 0.2 * path):
+        return "outline", points
+    return "open line", points
+
+
+def figure_of(kind: str, points: Array, closed: bool = False) -> tuple[Shape, Array]:
+    """A Graphic Type of PS3.3 C.10.5.1.2, C.18.6.1.2 or C.18.9.1.2."""
+    if kind == "POINT":
+        # OHIF writes an arrow as a point, and adds its tail.
+        return "point", points[:1]
+    if kind == "MULTIPOINT":
+        return "point", points[[np.linalg.norm(points - points.mean(axis=0), axis=1).argmin()]]
+    if kind in ("POLYLINE", "POLYGON", "INTERPOLATED"):
+        return polyline(points, closed or kind == "POLYGON")
+    if (kind, len(points)) in (("CIRCLE", 2), ("ELLIPSE", 4), ("ELLIPSOID", 6)):
+        return "circle" if kind == "CIRCLE" else "ellipse", points
+    raise ValueError("the points do not fit the graphic type")
+
+
+def _parse(file: BinaryIO) -> tuple[Dataset, BinaryIO]:
+    read_preamble(file, force=False)
+    meta = FileMetaDataset(read_dataset(file, False, True, stop_when=lambda tag, *_: tag.group != 2))
+    syntax = meta.TransferSyntaxUID
+    known = syntax.is_transfer_syntax
+    if known and syntax.is_deflated:
+        file = _inflated(file)
+
+    def at_pixels(tag: BaseTag, _vr: str | None, _length: int) -> bool:
+        return tag.group >= 0x7FE0
+
+    dataset = read_dataset(
+        cast(BinaryIO, _Metered(file)),
+        known and syntax.is_implicit_VR,
+        not known or syntax.is_little_endian,
+        stop_when=at_pixels,
     )
+    dataset.file_meta = meta
+    return dataset, file
 
 
-def _walk(item: Dataset) -> Iterator[Dataset]:
-    for child in item.get("ContentSequence") or ():
-        yield child
-        yield from _walk(child)
+def _inflated(file: BinaryIO) -> BinaryIO:
+    inflater, content = zlib.decompressobj(-zlib.MAX_WBITS), BytesIO()
+    # Deflate packs at most about a thousand bytes into one.
+    while chunk := file.read(2**14):
+        content.write(inflater.decompress(chunk))
+        at_most(content.tell(), MAX_INFLATED_BYTES, "bytes once inflated")
+    content.seek(0)
+    return content
 
 
-def _name(item: Dataset) -> str | None:
-    names = concept(*item.get("ConceptNameCodeSequence") or ()).coding
-    return names[0].code if names else None
+class _Metered:
+    """Stops pydicom at the limits, and at a value that is cut short, which it would accept."""
 
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._items = file, 0
+        self.seek, self.tell = file.seek, file.tell
+        start = file.tell()
+        self._end = file.seek(0, os.SEEK_END)
+        file.seek(start)
 
-def _drawing(group: Dataset, untracked: str) -> Drawing:
-    items = list(_walk(group))
-
-    def named(code: str) -> list[Dataset]:
-        return [item for item in items if _name(item) == code]
-
-    def codes(of: list[Dataset]) -> list[Dataset]:
-        parts = [part for item in of for part in (item, *_walk(item))]
-        return [code for part in parts for code in part.get("ConceptCodeSequence") or ()]
-
-    lengths = next(filter(None, map(named, _LENGTHS)), [])
-    length = max(lengths, key=lambda item: _millimetres(item) or 0, default=None)
-    shapes = [item for item in (*(_walk(length) if length else ()), *items) if _is_mark(item)]
-    shape = shapes[0] if shapes else Dataset()
-    image = next(iter(nested(shape, "ReferencedSOPInstanceUID")), "")
-    number = str(next(iter(nested(shape, "ReferencedFrameNumber")), ""))
-    label = " ".join(text(item, "TextValue") for item in named(_TRACKING_ID))
-    points = np.reshape(shape.get("GraphicData", []), (-1, 2 if image else 3))
-    if not np.isfinite(points).all():
-        raise ValueError("a coordinate is not finite")
-    return Drawing(
-        id=next((text(item, "UID") for item in named(_TRACKING_UID)), untracked),
-        finding=concept(*codes(named(_FINDING)), words="" if named(_FINDING) else label),
-        site=concept(*codes(named(_SITE))),
-        length_mm=_millimetres(length) if length else None,
-        coordinates=tuple(map(tuple, points.tolist())),
-        image=str(image),
-        frame=text(shape, "ReferencedFrameOfReferenceUID"),
-        short_axis=length is None and bool(named(_SHORT_AXIS)),
-        frame_number=int(number) if number.isdigit() else None,
-    )
-
-
-def _is_mark(item: Dataset) -> bool:
-    size = {"SCOORD": 2, "SCOORD3D": 3}.get(text(item, "ValueType"))
-    points = {"POINT": 1, "POLYLINE": 2}.get(text(item, "GraphicType"))
-    return bool(size and points and len(item.GraphicData) == size * points)
-
-
-def _millimetres(item: Dataset) -> float | None:
-    for measured in item.get("MeasuredValueSequence") or ():
-        factor = _MILLIMETRES.get(text(measured.MeasurementUnitsCodeSequence[0], "CodeValue"))
-        if factor and 0 < (value := float(measured.NumericValue)) < np.inf:
-            return round(value * factor, 2)
-    return None
+    def read(self, size: int) -> bytes:
+        at = self.tell()
+        if at < self._end < at + size:
+            raise Unusable("it is cut short")
+        at_most(at + size, MAX_ATTRIBUTE_BYTES, "bytes of attributes")
+        content = self._file.read(size)
+        self._items += sum(map(content.count, _ITEMS))
+        at_most(self._items, MAX_ITEMS, "sequence items")
+        return content

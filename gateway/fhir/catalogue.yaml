@@ -341,10 +341,22 @@ concepts:
     pcs: 0?B???X
     words: "biops|aspirat|needle core"
   resection: {sct: "65801008", words: "ectomy|resection|excision"}
+  # Labels on readers' marks. A `lesion` counts unless it is also `not_a_lesion`, `around_a_lesion`
+  # or `elsewhere`, which is any organ that has no entry under `organs`.
   lesion:
     sct: 108369006 372087000 86049000 4147007 27925004 52988006 1187425009 702391001 41607009
-    words: "neoplasm|tumou?r|\\bmass\\b|nodule|lesion|carcinoma|cancer|\\bRCC\\b"
-  not_a_lesion: {words: "cyst|thrombus|lymph|metasta|\\bbed\\b|benign|angiomyolipoma|\\b(no|non|without)\\b"}
+      254915003 228791009
+    DCM: "130052"
+    words: "neoplasm|tumou?r|\\bmass\\b|nodule|lesion|carcinoma|cancer|\\bRCC\\b|\\bGTV(p|t|[^a-z]|$)"
+  not_a_lesion:
+    sct: 367643001 14799000 59441001 396339007
+    DCM: "130051"
+    words: "cyst|thrombus|lymph|\\bnod(es?|al)\\b|\\bLN\\b|metasta|\\bmets?\\b|\\bGTV[ -]?[nm]\\d*\\b|\\bbed\\b|benign|angiomyolipoma|\\b(no|not|without)\\b|\\bnon\\b(?!.(small|calcified|solid))"
+  around_a_lesion:
+    words: "\\b[a-z]?(CTV|PTV|ITV|PRV)|\\bIGTV|(clinical|planning|internal) target|(GTV|tumou?r)\\w* ?(\\+|plus) ?\\d|(GTV|tumou?r|mm)\\w* (margin|expan)|\\bring\\b(?!.enhanc)|peri-?tumou?r|o?edema|fiducial|\\bclip\\b|isocent|(lung|kidney|bladder|prostate|breast|body).*(- ?GTV|(\\+|&|\\b(and|minus|sub|plus)\\b) ?(GTV|tumou?r|mass))"
+  elsewhere:
+    sct: 10200004 78961009 15776009 23451007 69748006 32849002 69695003 12738006
+    words: "liver|hepat|\\bHCC\\b|spleen|splenic|pancrea|adrenal|gall ?bladder|stomach|gastric|o?esophag|duoden|bowel|thyroid|thym|mediastin|chest wall|\\b(ribs?|bone|spine|skin|brain|cervix|uterus)\\b|vertebra|ovar(y|ian)"
   cancer:
     icd10: C*
     sct: "363346000"

@@ -1,0 +1,152 @@
+"""Whether a reader's label names a lesion of one organ, and on which side it lies."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from gateway.dicom.marks import Drawing
+from gateway.dicom.series import plane_affine
+from gateway.dicom.slices import Slice, placed
+from gateway.dicom.studies import Study
+from gateway.fhir.catalogue import Catalogue
+from gateway.fhir.elements import Concept
+from inference.errors import Held
+from inference.geometry import transform
+from inference.values import Side
+
+# Nearer to the midline than this, position does not tell the side.
+MIDLINE_MM = 30
+_BODY_PARTS = {
+    "lung": ("CHEST", "THORAX", "LUNG"),
+    "kidney": ("KIDNEY",),
+    "prostate": ("PROSTATE",),
+    "bladder": ("BLADDER",),
+}
+_LONGEST_LABEL = 200
+_SPELLINGS = {
+    "_": " ",
+    r"\bR[UML]L\b": "right lung",
+    r"\bL[UL]L\b": "left lung",
+    r"(?<![\w/])(R|Rt)(?![\w/])": "right",
+    r"(?<![\w/])(L|Lt)(?![\w/])": "left",
+    r"(?i)gross tumou?r volume": "GTV",
+}
+# Words that say nothing about the organ.
+_NEUTRAL = re.compile(
+    r"\b(left|right|upper|middle|lower|lobe|pole|primary|target|index|main|new|suspicious|solid"
+    r"|malignant|long|axis|mm|cm|[a-z])\b|[\W\d]",
+    re.I,
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The frame of reference of a lesion's coordinates, and the series and slices drawn on."""
+
+    frame_of_reference: str = ""
+    series: frozenset[str] = frozenset()
+    images: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Labels:
+    study: Study
+    organ: str
+    catalogue: Catalogue
+
+    def spelt(self, drawing: Drawing) -> Drawing:
+        """With its label in the catalogue's words. One with none takes a title that tells."""
+        finding = _spelt(drawing.finding)
+        for title in drawing.titles:
+            titled = _spelt(Concept(text=title))
+            if self.catalogue.has("lesion", titled) or self.catalogue.has("not_a_lesion", titled):
+                return replace(drawing, label=title, finding=titled)
+        if drawing.gross and not self.catalogue.has("lesion", finding):
+            finding = finding.model_copy(update={"text": f"GTV {finding.text or ''}".strip()})
+        return replace(drawing, finding=finding)
+
+    def names_lesion(self, drawing: Drawing) -> bool:
+        """An unlabelled line may be any length at all, so a lesion has to be called one."""
+        catalogue, finding = self.catalogue, drawing.finding
+        is_organ = any(catalogue.coded(f"{organ}.site", finding) for organ in catalogue.organs)
+        return (
+            (catalogue.coded("lesion", finding) if is_organ else catalogue.has("lesion", finding))
+            and not (drawing.other or self.denies(drawing))
+            and not catalogue.has("around_a_lesion", finding)
+        )
+
+    def denies(self, drawing: Drawing) -> bool:
+        """It says that what it marks is something else, such as a cyst."""
+        return not drawing.other and self.catalogue.has("not_a_lesion", drawing.finding)
+
+    def organs(self, *concepts: Concept) -> set[str]:
+        """An organ that the catalogue does not list is "other"."""
+        other = {"other"} if self.catalogue.has("elsewhere", *concepts) else set()
+        return other | self.catalogue.organs_in(*concepts)
+
+    def is_own(self, drawing: Drawing, context: Iterable[str] = ()) -> bool:
+        """Of this organ: by its site, its label, the organs around it, or the body part."""
+        catalogue, finding, site = self.catalogue, drawing.finding, drawing.site
+        codes = [Concept(coding=(coding,)) for coding in site.coding]
+        if any(not catalogue.sides(code) or catalogue.organs_in(code) for code in codes):
+            return catalogue.organs_in(site) == {self.organ}
+        if organs := self.organs(finding):
+            return organs == {self.organ}
+        if organs := set(context):
+            return organs == {self.organ} or (self.organ in organs and self._is_generic(finding))
+        return self._is_generic(finding)
+
+    def _is_generic(self, finding: Concept) -> bool:
+        """It says no more than "nodule", in a study of this organ alone."""
+        parts = {instance.header.body_part.upper() for instance in self.study.images} - {""}
+        bare = all(len(_NEUTRAL.sub(" ", phrase).split()) <= 1 for phrase in finding.phrases)
+        return bare and bool(parts) and parts <= set(_BODY_PARTS.get(self.organ, ()))
+
+    def side(self, x: float | None, origin: Origin, *labels: Concept) -> Side | None:
+        """Raises `Held` if the labels and the position disagree."""
+        if not self.catalogue.organs[self.organ].paired:
+            return None
+        stated = self.catalogue.sides(*labels)
+        seen = None if x is None or self._is_ultrasound(origin) else self._position(x)
+        if seen and stated and seen not in stated:
+            raise Held(f"a lesion is labelled {min(stated)}, but lies on the {seen}")
+        return seen or (min(stated) if len(stated) == 1 else None)
+
+    def _is_ultrasound(self, origin: Origin) -> bool:
+        """A probe's coordinates say nothing of where the patient's midline is."""
+        modalities = {
+            one.instance.header.modality
+            for one in self._one_of_each_series
+            if one.frame_of_reference == origin.frame_of_reference
+            or one.instance.header.series_uid in origin.series
+        }
+        return "US" in modalities
+
+    @cached_property
+    def _one_of_each_series(self) -> list[Slice]:
+        slices = (one for instance in self.study.images for one in placed(instance)[:1])
+        return list({one.instance.header.series_uid: one for one in slices}.values())
+
+    def _position(self, x: float) -> Side | None:
+        """The scanner's origin and the middle of the images must agree, as either can be off."""
+        slices = self._one_of_each_series
+        axial = [one.plane for one in slices if one.axial and one.instance.header.modality != "US"]
+        middles = [transform(plane_affine(p), (0, p.rows / 2, p.columns / 2))[0] for p in axial]
+        offsets = x - np.array([0, *middles])
+        if not middles or np.abs(offsets).min() < MIDLINE_MM or np.ptp(np.sign(offsets)):
+            return None
+        return "left" if x > 0 else "right"
+
+
+def _spelt(concept: Concept) -> Concept:
+    def plain(words: str | None) -> str:
+        words = (words or "")[:_LONGEST_LABEL]
+        for pattern, spelling in _SPELLINGS.items():
+            words = re.sub(pattern, spelling, words)
+        return words
+
+    codings = tuple(c.model_copy(update={"display": plain(c.display)}) for c in concept.coding)
+    return Concept(coding=codings, text=plain(concept.text) or None)
