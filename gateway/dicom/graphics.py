@@ -101,7 +101,8 @@ def graphics(annotation: Dataset, canvas: Canvas) -> list[Graphic]:
         *compounds,
         *(i for i in simple if text(i, "CompoundGraphicInstanceID") not in drawn),
     ):
-        parts, fault = [("point", np.empty((0, 2)), np.empty((0, 2)))], ""
+        parts: list[tuple[Shape, Array, Array]] = [("point", np.empty((0, 2)), np.empty((0, 2)))]
+        fault = ""
         try:
             parts = [(*marks.figure_of(kind, p), p) for kind, p in _parts(item, canvas)]
         except Unusable as why:

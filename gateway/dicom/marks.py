@@ -190,7 +190,9 @@ def figure_of(kind: str, points: Array, closed: bool = False) -> tuple[Shape, Ar
 
 def _parse(file: BinaryIO) -> tuple[Dataset, BinaryIO]:
     read_preamble(file, force=False)
-    meta = FileMetaDataset(read_dataset(file, False, True, stop_when=lambda tag, *_: tag.group != 2))
+    meta = FileMetaDataset(
+        read_dataset(file, False, True, stop_when=lambda tag, *_: tag.group != 2)
+    )
     syntax = meta.TransferSyntaxUID
     known = syntax.is_transfer_syntax
     if known and syntax.is_deflated:

@@ -114,7 +114,7 @@ def _walk(item: Dataset) -> Iterator[Dataset]:
 
 def _resolved(report: Dataset, item: Dataset) -> Dataset:
     """A by-reference item gives the place of its target in the tree (PS3.3 C.17.3.4)."""
-    if not (path := values(item, "ReferencedContentItemIdentifier")):
+    if not (path := item.get("ReferencedContentItemIdentifier")):
         return item
     for place in path[1:]:
         report = report.ContentSequence[int(place) - 1]

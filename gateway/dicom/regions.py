@@ -83,7 +83,7 @@ def _slot(*_key: object) -> Regions:
 
 def stacks(study: Study) -> dict[str, list[Slice]]:
     """The slices of each series that a lesion can be outlined on."""
-    found = defaultdict(list)
+    found = defaultdict[str, list[Slice]](list)
     for image in study.images:
         if not image.header.localizer:
             found[image.header.series_uid] += placed(image)

@@ -102,8 +102,11 @@ def _redraws(new: Sighting, old: Sighting) -> bool:
     relabelled = new.drawing.label.casefold() != old.drawing.label.casefold()
     if new.mask and old.mask:
         return not relabelled or min(_share(new.mask, old.mask), _share(old.mask, new.mask)) >= 0.5
-    along = np.linalg.norm(np.linspace(*old.points[[0, -1]], 33) - new.ball[0], axis=1).min()
-    near = _apart(new, old) <= min(_reach(new), _reach(old)) or (along <= NEAR_MM and not relabelled)
+    line = np.linspace(old.points[0], old.points[-1], 33)
+    along = np.linalg.norm(line - new.ball[0], axis=1).min()
+    near = _apart(new, old) <= min(_reach(new), _reach(old)) or (
+        along <= NEAR_MM and not relabelled
+    )
     return bool(near) and not _crosswise(new, old)
 
 

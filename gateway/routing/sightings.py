@@ -125,7 +125,9 @@ def look(every: list[Paper], labels: Labels) -> None:
         drawings[paper.uid] = [drawing for drawing in drawings[paper.uid] if not drawing.segment]
         for group, (uid, number) in groups:
             if uid in drawings:
-                drawings[uid] = [_joined(d, group, labels) if d.number == number else d for d in drawings[uid]]
+                drawings[uid] = [
+                    _joined(d, group, labels) if d.number == number else d for d in drawings[uid]
+                ]
             elif labels.names_lesion(group):
                 paper.notes.append(f"{paper.named(group)} was not used: its SEG is absent")
     for paper in every:
@@ -153,7 +155,7 @@ def sight(
         return [_drawn(paper, d, n, labels) for n, d in enumerate(drawings) if not d.fault]
     numbers = sorted({drawing.number or 0 for drawing in drawings})
     found = regions.outlined(_OUTLINERS[paper.kind], paper.instance, numbers, labels.study)
-    sightings = []
+    sightings: list[Sighting] = []
     for drawing in drawings:
         region = found[drawing.number or 0]
         notes += [f"{paper.named(drawing)} {remark}" for remark in region.remarks]
