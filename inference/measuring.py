@@ -74,11 +74,13 @@ def split(voxels: Array, affine: ArrayLike) -> tuple[list[Mask], int]:
         return [], 0
     whole = Mask.pack(voxels, affine)
     labels, count = label(whole.voxels(), np.ones((3, 3, 3)))
-    if count > MAX_PIECES:
+    boxes = find_objects(labels) if count <= MAX_PIECES else []
+    # Pieces that wind through one another would each cost a pass over the whole.
+    if not boxes or sum(labels[box].size for box in boxes) > 8 * labels.size:
         raise NotScored(f"a segment is in {count} separate pieces, which is noise")
     found = (
         Mask.pack(labels[box] == number, shifted(whole.affine, [axis.start for axis in box]))
-        for number, box in enumerate(find_objects(labels), start=1)
+        for number, box in enumerate(boxes, start=1)
     )
     # Around the cache, which specks would flush.
     kept = [mask for mask in found if long_axis_mm.__wrapped__(mask) >= SPECK_MM]

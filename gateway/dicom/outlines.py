@@ -26,8 +26,10 @@ SOP_CLASSES = (uid.SegmentationStorage, LABEL_MAP_STORAGE)
 SEGMENTATION_TYPES = ("BINARY", "FRACTIONAL", "LABELMAP")
 MAX_FRAMES = 30_000
 MAX_FRAME_PIXELS = 8192**2
-# The pixels of the frames that may hold a lesion, once for each such segment in them.
-MAX_PIXELS = 2**32
+# In all the frames that may hold a lesion.
+MAX_PIXELS = 2**30
+# Frames of other segments that are looked at, for the distance between slices.
+_SAMPLED = 200
 
 
 @lru_cache(maxsize=1024)
@@ -76,20 +78,20 @@ def outline(instance: Instance, numbers: Sequence[int], study: Study) -> Regions
     stacks, named = regions.stacks(study), read(instance).series
     slices = {one.name: one for stack in stacks.values() for one in stack}
     with marks.opened(instance) as (dataset, file):
-        budget, patches = Budget(), {number: dict[int, Patch]() for number in numbers}
-        for number, frame, pixels in _frames(dataset, file, numbers):
-            if patch := regions.cropped(pixels):
-                budget.spend(patch[1].size / 4)
-                patches[number][frame] = patch
+        held, patches = Budget(), {number: dict[int, Patch]() for number in numbers}
+        for number, frame, patch in _patches(dataset, file, numbers):
+            held.spend(patch[1].size)
+            patches[number][frame] = patch
 
-        frames = range(1, int(dataset.get("NumberOfFrames") or 1) + 1)
+        count = int(dataset.get("NumberOfFrames") or 1)
+        frames = set(range(1, min(count, _SAMPLED) + 1)).union(*patches.values())
         sources = {frame: _sources(dataset, frame) for frame in frames}
         planes = {frame: _plane(dataset, frame, sources[frame], slices, study) for frame in frames}
         cited = {name for names in sources.values() for name in names}
         series = named | {slices[n].instance.header.series_uid for n in cited if n in slices}
         source = [one for series_uid in sorted(series) for one in stacks.get(series_uid, ())]
         grid = _Grid(dataset, [plane for plane in planes.values() if plane], source)
-        found = {}
+        budget, found = Budget(), {}
         for number, own in patches.items():
             images = frozenset(name for frame in own for name in sources[frame])
             reference = text(dataset, "FrameOfReferenceUID") or next(
@@ -108,9 +110,9 @@ def outline(instance: Instance, numbers: Sequence[int], study: Study) -> Regions
         return found
 
 
-def _frames(
+def _patches(
     dataset: Dataset, file: BinaryIO, numbers: Sequence[int]
-) -> Iterator[tuple[int, int, Array]]:
+) -> Iterator[tuple[int, int, Patch]]:
     """A segment's number, a frame's number, and where that segment is in that frame."""
     count, size = int(dataset.get("NumberOfFrames") or 1), dataset.Rows * dataset.Columns
     marks.at_most(count, MAX_FRAMES, "frames")
@@ -123,13 +125,19 @@ def _frames(
         own = group(dataset, frame, "SegmentIdentificationSequence").ReferencedSegmentNumber
         if own in numbers:
             wanted[frame] = [own]
-    marks.at_most(size * sum(map(len, wanted.values())), MAX_PIXELS, "pixels to decode")
+    marks.at_most(size * len(wanted), MAX_PIXELS, "pixels to decode")
     half = dataset.MaximumFractionalValue / 2 if kind == "FRACTIONAL" else 1
     if not half > 0:
         raise ValueError("every pixel would count")
     for frame, pixels in zip(wanted, _decoded(dataset, file, list(wanted)), strict=True):
-        for number in wanted[frame]:
-            yield number, frame, pixels == number if kind == "LABELMAP" else pixels >= half
+        if kind != "LABELMAP":
+            if patch := regions.cropped(pixels >= half):
+                yield wanted[frame][0], frame, patch
+            continue
+        boxes = dict(enumerate(find_objects(pixels), start=1))
+        for number in numbers:
+            if box := boxes.get(number):
+                yield number, frame, (np.array([a.start for a in box]), pixels[box] == number)
 
 
 def _decoded(dataset: Dataset, file: BinaryIO, frames: list[int]) -> Iterator[Array]:

@@ -32,7 +32,7 @@ _LENGTH = re.compile(rf"(?:({_NUMBER}) ?[x\xd7] ?)?({_NUMBER}) ?(mm|cm)(?![\w^])
 # Such as "Length: 25.4 mm" or "Mean 40 HU", which a viewer writes by itself.
 _READOUT = re.compile(
     r"\b(length|distance|diameter|radius|width|height|area|perimeter|angle|mean|min|max|st?d|stdev"
-    r"|[a-z](?= ?[:=]))\b ?[:=]? ?(?=-?\d)"
+    r"|[a-z])\b ?[:=]? ?(?=-?\d)"
     rf"|-?{_NUMBER} ?([mc]m\^?[23\xb2\xb3]?|HU|px|pix|\xb0|[x\xd7](?= ?\d))",
     re.I,
 )

@@ -19,7 +19,7 @@ from inference.geometry import Array, Mask, shifted
 from inference.measuring import SPECK_MM, chord, split
 
 # For one object: the voxels in the boxes around its lesions, and those lesions.
-MAX_VOXELS = 100_000_000
+MAX_VOXELS = 64_000_000
 MAX_LESIONS = 100
 # For one segment or ROI.
 MAX_CONTOURS = 2000

@@ -37,7 +37,7 @@ _SPELLINGS = {
 # Words that say nothing about the organ.
 _NEUTRAL = re.compile(
     r"\b(left|right|upper|middle|lower|lobe|pole|primary|target|index|main|new|suspicious|solid"
-    r"|malignant|volume|roi|structure|long|axis|mm|cm|[a-z])\b|[\W\d]",
+    r"|malignant|volume|roi|structure|long|axis|mm|cm|[a-z])(?![a-z])|[\W\d]",
     re.I,
 )
 

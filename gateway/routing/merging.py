@@ -58,13 +58,17 @@ def standing(every: list[Paper], labels: Labels) -> tuple[list[Paper], list[Sigh
 
 def _replaces(new: Paper, old: Paper, denials: list[Sighting]) -> bool:
     """Whether a newer object of the same kind is a later state of the same piece of work."""
-    if not old.reading.whole or not (new.reading.whole or new.reading.fault):
+    if not old.reading.whole:
         return False
     in_series = new.instance.header.series_uid == old.instance.header.series_uid
     labels, earlier = ({d.label.casefold() for d in p.reading.drawings} for p in (new, old))
-    if in_series and (not labels or labels & earlier):
+    if in_series and (new.kind == "SR" or not labels):
         return True
-    if not (in_series or _one_author(new, old)):
+    # Some programs write a series with one SEG for each lesion.
+    now, before = ({d.tracking_uid for d in p.claims} - {""} for p in (new, old))
+    if in_series and labels & earlier and not (now and before and now.isdisjoint(before)):
+        return True
+    if not (new.reading.whole and (in_series or _one_author(new, old))):
         return False
     if new.reading.name and new.reading.name == old.reading.name and labels & earlier:
         return new.reading.series == old.reading.series

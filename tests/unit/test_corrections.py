@@ -154,6 +154,15 @@ def test_segmentations_of_other_things_or_by_another_reader_remove_nothing(tmp_p
     assert sizes(find(tmp_path, *ct, *apart)) == [60, 20]
 
 
+def test_a_series_with_one_tracked_segmentation_for_each_lesion(tmp_path, ct):
+    first = write("SEG", ct, FIRST)
+    second = write("SEG", ct, SECOND, time="090001", corrects=first)
+    assert sizes(find(tmp_path, *ct, first, second)) == [20]
+    for index, seg in enumerate((first, second)):
+        seg.SegmentSequence[1].TrackingUID = f"2.25.{index}"
+    assert sizes(find(tmp_path, *ct, first, second)) == [60, 20]
+
+
 def test_one_lesion_in_every_kind_of_object_counts_once(tmp_path, ct):
     objects = [write(kind, ct, FIRST, time=f"0{n}0000") for n, kind in enumerate(KINDS)]
     for count in (3, 5):
