@@ -59,8 +59,7 @@ class Provenance:
             fitting = [one for one in every if _on_grid(one, drawing.mask)]
             return fitting if len({one.frame_of_reference for one in fitting}) == 1 else []
         origin = self._seen.origin(drawing)
-        images = getattr(origin, "images", frozenset())
-        if named := [one for one in every if images & {one.name, instance_uid(one.name)}]:
+        if named := [one for one in every if origin.images & {one.name, instance_uid(one.name)}]:
             return named
         if origin.series:
             return [one for one in every if one.instance.header.series_uid in origin.series]

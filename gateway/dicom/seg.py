@@ -81,6 +81,8 @@ def finish_on(
     ]
     written.SourceImageSequence = references(every)
     written.ReferencedSeriesSequence[0].ReferencedInstanceSequence = references(every)
+    # Type 2 in the editions of the standard that dcmtk follows.
+    written.ContentCreatorName = ""
     finish(written, edition, sources.images[0])
 
 

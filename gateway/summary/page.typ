@@ -166,8 +166,8 @@
     }))
   } else if said.pictures != () {
     grid(
-      columns: (96mm, 1fr), column-gutter: 7mm,
-      pictures(96mm),
+      columns: (93mm, 1fr), column-gutter: 7mm,
+      pictures(93mm),
       {
         outcome()
         cautions()

@@ -51,7 +51,7 @@ def words(edition: Edition, source: Dataset | None, remarks: Sequence[str]) -> d
     said = {
         **_identity(result.basis, source),
         "status": status,
-        "meaning": meaning,
+        "meaning": meaning or "Replaces any earlier revision" * (edition.revision > 1),
         "revision": f"Revision {edition.revision}, {issued:%Y-%m-%d %H:%M %Z}",
         "title": result.title,
         "site": " ".join(filter(None, (anchor.side, anchor.organ))).capitalize(),

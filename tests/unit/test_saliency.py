@@ -45,6 +45,12 @@ def source(request, tmp_path_factory):
     return study, scan, tuple(transform(scan.affine, index))
 
 
+def tilted(scan):
+    """dcmqi stacks frames along their normal, so it cannot place those of a tilted gantry."""
+    axes = np.array(scan.affine)[:3, :3]
+    return not np.allclose(axes[:, 0] @ axes[:, 1:], 0, atol=0.01)
+
+
 def positions(derived, indices):
     """PS3.3 C.7.6.2.1.1, from the object's own attributes."""
     shared = derived.SharedFunctionalGroupsSequence[0]
@@ -97,8 +103,7 @@ def test_the_hot_cell_is_the_brightest_pixel_of_a_valid_map(source, tmp_path):
     run("paramap2itkimage", "--inputDICOM", tmp_path / "map.dcm", "--outputDirectory", tmp_path)
     image = sitk.ReadImage(tmp_path / "pmap.nrrd")
     assert np.array_equal(sitk.GetArrayFromImage(image), values)
-    # dcmqi stacks frames along their normal, so it cannot place those of a tilted gantry.
-    if np.allclose(np.array(scan.affine)[:3, 0] @ np.array(scan.affine)[:3, 1:3], 0, atol=0.01):
+    if not tilted(scan):
         (hottest,) = np.argwhere(values > 0.999)[:, ::-1].tolist()
         assert image.TransformIndexToPhysicalPoint(hottest) == pytest.approx(point, abs=0.11)
 
@@ -117,6 +122,12 @@ def test_the_seg_lies_on_its_sources_and_the_sr_is_valid(source, tmp_path):
     assert_lies_on_its_sources(seg, study)
     points = positions(seg, np.argwhere(seg.pixel_array))
     assert points.mean(axis=0) == pytest.approx(point, abs=0.2)
+    if not tilted(scan):
+        run(
+            "segimage2itkimage", "--inputDICOM", tmp_path / "seg.dcm", "--outputDirectory", tmp_path
+        )
+        read = sitk.GetArrayFromImage(sitk.ReadImage(tmp_path / "1.nrrd"))
+        assert np.count_nonzero(read) == len(points)
     report = verified(made.sr, tmp_path / "sr.dcm")
     assert seg.SOPInstanceUID in str(report) and report.StudyInstanceUID == seg.StudyInstanceUID
 

@@ -14,18 +14,20 @@ import pytest
 from gateway.demo import pelvis, phantoms, records
 from gateway.dicom.images import StudyImages
 from gateway.dicom.provenance import Provenance
-from gateway.dicom.writing import template
+from gateway.dicom.writing import FINDINGS, template
 from gateway.edition import NOTICE, Edition
+from gateway.routing import lesions
 from gateway.summary.page import Page
 from gateway.summary.pictures import OUTLINE, key_pictures
 from inference.geometry import Mask, transform
+from inference.measuring import long_axis_mm, volume_ml
 from inference.repository import SHIPPED, Repository
 from inference.runtimes import Embedded
 from inference.scoring import score
-from inference.values import Anchor, Evidence, Feature, Finding
+from inference.values import Anchor, Evidence, Feature, Finding, Outline, Source
 from tests import outputs
-from tests.outputs import CATALOGUE, ISSUED, edition_of, on_scan, run, text_of, verified
-from tests.scans import PATIENT, study_of
+from tests.outputs import CATALOGUE, ISSUED, Made, edition_of, on_scan, run, text_of, verified
+from tests.scans import PATIENT, SITTING, study_of
 from tests.servers.process import ROOT
 from tests.unit.test_scores import CAPRA, EORTC, GRANT, SSIGN, WORSE_EORTC
 
@@ -172,6 +174,34 @@ def test_the_key_image_is_turned_as_a_radiologist_expects(order, tmp_path):
         assert key.pixels[tuple((middle[::-1] * 640).astype(int))].min() > 220
         # Water, in a window 400 wide at 50.
         assert np.median(key.pixels) == pytest.approx(150 / 400 * 255, abs=3)
+
+
+@pytest.mark.parametrize("drawn", ["Reader's outline", "Reader's mark", "Model's outline"])
+def test_a_lesion_is_shown_on_the_series_that_it_was_drawn_on(drawn, tmp_path):
+    """The study's other series lie nearly or exactly in the same place."""
+    tumour, grid = [((-70, 30, 0), 36)], outputs.GRID
+    same = SITTING | {"BodyPartExamined": "KIDNEY"}
+    own = phantoms.abdomen(same | {"SeriesDescription": "own"}, tumour, grid)
+    other = replace(grid, spacing=(4, 5, 5)) if drawn == "Model's outline" else grid
+    instances = [*own.slices, *(s for _ in "ab" for s in phantoms.abdomen(same, [], other).slices)]
+    if drawn == "Reader's mark":
+        ends = ((-84, 30, 0), (-56, 30, 0))
+        instances.append(
+            phantoms.mark(own, *ends, finding=FINDINGS["tumour"], site=phantoms.KIDNEY)
+        )
+    study = study_of(tmp_path, instances + [phantoms.outline(own)] * (drawn == "Reader's outline"))
+    seen = lesions.find(study, "kidney", CATALOGUE)
+    if drawn == "Model's outline":
+        source = Source(kind="model", reference="outliner version 1")
+        seen.outlines.append(Outline(mask=Mask.pack(own.lesions[0], grid.affine), source=source))
+    sizes = [(long_axis_mm(o.mask), volume_ml(o.mask)) for o in seen.outlines] or [(28, None)]
+    found = Finding(key="tumour-1", kind="tumour", long_axis_mm=sizes[0][0], volume_ml=sizes[0][1])
+    edition = edition_of(found, organ="kidney", study_uid="2.25.1")
+    evidence = Evidence(
+        anchor=edition.result.basis.anchor, marks=seen.marks, outlines=seen.outlines
+    )
+    (key, _), _ = pictures(Made(edition, evidence, StudyImages({"2.25.1": study}, "2.25.1")))
+    assert key.caption.startswith(f'{drawn} in orange. Axial CT "own"') and outlined(key)[0] < 0.35
 
 
 def test_an_ultrasound_gets_no_side_letters(tmp_path):
