@@ -20,8 +20,8 @@ from gateway.settings import Tls
 
 LEAST_TLS = ssl.TLSVersion.TLSv1_2
 LONGEST_RETRY_AFTER_S = 3600
-# Statuses that say nothing about the request itself.
-SHUT_OUT = (401, 407, 408, 429, 502, 503, 504)
+# Statuses that cannot be due to the request. A 403, 502 or 504 can, from a firewall or a proxy.
+SHUT_OUT = (401, 407, 429, 503)
 
 _OURS = "it does not accept our certificate; give one that it trusts as certificate_file"
 _NO_TLS = "it does not speak TLS 1.2 or later on this port"
@@ -79,6 +79,12 @@ def cause(error: BaseException, tls: Tls) -> str:
     if (end := expiry(tls)) and end < datetime.now(UTC):
         return f"our certificate expired on {end:%Y-%m-%d}; renew certificate_file"
     return text or type(error).__name__
+
+
+def broken_off(error: BaseException) -> type[Outage]:
+    """What an HTTP client's error amounts to."""
+    unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout) or "[SSL: " in str(error)
+    return Unreachable if unsent else Busy
 
 
 def retry_after(reply: httpx.Response) -> float:

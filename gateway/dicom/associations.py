@@ -20,6 +20,7 @@ from gateway.settings import Peer
 
 CONNECT_TIMEOUT_S = 10
 ANSWER_TIMEOUT_S = 60
+MAX_PDU_BYTES = 1 << 17
 SYNTAXES = (ExplicitVRLittleEndian, ImplicitVRLittleEndian)
 # PS3.8 table 9-21, by source and reason.
 REJECTIONS = {
@@ -48,6 +49,7 @@ def associated(
     `configure` may set time-outs and add contexts that can be refused, and returns their roles.
     """
     entity = AE(own_title)
+    entity.maximum_pdu_size = MAX_PDU_BYTES
     entity.connection_timeout, entity.dimse_timeout = CONNECT_TIMEOUT_S, ANSWER_TIMEOUT_S
     for sop_class in classes:
         entity.add_requested_context(sop_class, list(SYNTAXES))
@@ -58,6 +60,7 @@ def associated(
             peer.host,
             peer.port,
             ae_title=peer.ae_title,
+            max_pdu=entity.maximum_pdu_size,
             tls_args=attempt.tls_args(),
             evt_handlers=[
                 (evt.EVT_CONN_OPEN, attempt.opened),

@@ -109,7 +109,8 @@ class _Link:
         ]:
             return usable
         own = [context for context in refused if context.abstract_syntax == dataset.SOPClassUID]
-        raise Refused(str(NotAccepted(self.peer, own)))
+        unoffered = f"{self.peer.name} chose a transfer syntax that was not offered"
+        raise Refused(str(NotAccepted(self.peer, own)) if own else unoffered)
 
     def _c_store(self, dataset: Dataset, syntax: UID) -> Caveat | None:
         association, _ = self._association()

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 
 import httpx
 
-from gateway.connecting import SHUT_OUT, Busy, Unreachable, cause, retry_after
+from gateway.connecting import SHUT_OUT, Busy, Unreachable, broken_off, cause, retry_after
 from gateway.errors import Outage, Unsupported
 from gateway.fhir.auth import Credentials, plain_client
 from gateway.settings import Peer
@@ -47,9 +47,8 @@ def connected(peer: Peer) -> Iterator[httpx.Client]:
 
 def broken(peer: Peer, error: httpx.RequestError) -> Outage:
     assert peer.dicomweb
-    unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout) or "[SSL: " in str(error)
     why = cause(error, peer.dicomweb.tls)
-    return (Unreachable if unsent else Busy)(f"{peer.name} does not answer DICOMweb ({why})")
+    return broken_off(error)(f"{peer.name} does not answer DICOMweb ({why})")
 
 
 def check(peer: Peer, reply: httpx.Response) -> httpx.Response:
@@ -60,11 +59,11 @@ def check(peer: Peer, reply: httpx.Response) -> httpx.Response:
     advice = "redirects are not followed; correct dicomweb.url" if 300 <= status < 400 else None
     advice = advice or _ADVICE.get(status)
     kind: type[Outage] = Outage
-    if advice or status in SHUT_OUT:
+    if status in SHUT_OUT or (advice and status != 403):
         kind = Unreachable
     elif status in (406, 415, 501):
         kind = Unsupported
-    elif reply.is_server_error:
+    elif reply.is_server_error or status in (403, 408):
         kind = Busy
     said = f"{peer.name} answered HTTP {status}"
     raise kind(f"{said}: {advice}" if advice else said, retry_after(reply))

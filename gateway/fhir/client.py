@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 import httpx
 
-from gateway.connecting import SHUT_OUT, Busy, Unreachable, cause, retry_after
+from gateway.connecting import SHUT_OUT, Busy, Unreachable, broken_off, cause, retry_after
 from gateway.errors import Outage, Unsupported
 from gateway.fhir.auth import Credentials, plain_client
 from gateway.fhir.elements import Json
@@ -152,7 +152,7 @@ class Server:
                 reply = self._http.request(method, target, json=body, headers=headers)
             except (httpx.HTTPError, OSError) as error:
                 why = cause(error, self._tls)
-                outage: Outage = Unreachable(f"the EHR cannot be reached ({why})")
+                outage = broken_off(error)(f"the EHR cannot be reached ({why})")
                 if isinstance(error, httpx.TimeoutException):
                     break
             else:

@@ -4,7 +4,7 @@ A destination that is down holds all its deliveries back, and one of them finds 
 A delivery that is itself turned down waits by itself, and soon steps out of the line.
 """
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from sqlalchemy import ColumnElement, func, select, update
@@ -93,4 +93,5 @@ def note(session: Session, action: str, delivery: Delivery, **detail: str | None
 
 
 def _held(destination: str) -> tuple[ColumnElement[bool], ...]:
-    return Delivery.destination == destination, Delivery.down_since.is_not(None)
+    # SQLite uses the index for a range, but reads the whole table for IS NOT NULL.
+    return Delivery.destination == destination, Delivery.down_since > datetime.fromtimestamp(0, UTC)

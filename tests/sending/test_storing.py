@@ -164,6 +164,8 @@ def test_a_stow_response_is_read_for_the_instance():
             (200, {"00081199": {"Value": [7, None]}}, Outage, "does not list the instance"),
             (500, listing(stored), Busy, "HTTP 500"),
             (401, b"", Unreachable, r"check dicomweb\.auth"),
+            (403, b"", Busy, "lacks the permission"),
+            (504, b"", Busy, "HTTP 504"),
             (413, b"", Outage, "HTTP 413"),
             (503, b"", Unreachable, "HTTP 503"),
         ):
