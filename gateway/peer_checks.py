@@ -9,8 +9,9 @@ from pydicom import uid
 from pydicom.uid import UID
 from sqlalchemy import func, select
 
-from gateway.connecting import expiry, tls_context
-from gateway.dicom import committing, sending, web_sending
+from gateway.connecting import Unreachable, expiry, tls_context
+from gateway.dicom import archive, committing, sending, web_sending
+from gateway.dicom.archive.dimse import GET, MOVE
 from gateway.dicom.associations import NotAccepted, associated
 from gateway.errors import Outage, UsageError
 from gateway.routing import commitment, deliveries
@@ -42,6 +43,10 @@ def of(site: Site, peer: Peer) -> Iterator[tuple[str, PeerCheck]]:
         yield " storage", _stow if peer.send_with == "stow" else _storage
     if peer.commitment:
         yield " commitment", _commitment
+    if peer.query_with != "none":
+        yield " queries", _queries
+    if peer.retrieve_with in ("c-move", "c-get"):
+        yield " retrieval", _retrieval
 
 
 def classes_for(site: Site, peer: Peer) -> set[UID]:
@@ -117,15 +122,8 @@ def _stow(_site: Site, peer: Peer) -> str:
 
 def _commitment(site: Site, peer: Peer) -> str:
     """A report goes to the service's listener, so only its records show the way back."""
-    own = site.settings.dicom
-    try:
-        with associated(own.ae_title, peer, [committing.PUSH_MODEL]):
-            pass
-    except NotAccepted as error:
-        raise Outage(f"{error}; allow it there, or set commitment = false") from None
-    way_back = f"it must be able to call {own.ae_title} on port {own.port} as {peer.ae_title}"
-    if _is_loopback(own.host) and not _is_loopback(peer.host):
-        way_back += f", which dicom.host = {own.host} prevents"
+    _offers(site, peer, committing.PUSH_MODEL, "commitment = false")
+    way_back = _way_back(site, peer)
     with site.database.read() as session:
         its = Delivery.destination == peer.name
         last = session.scalar(select(func.max(Delivery.committed_at)).where(its))
@@ -139,6 +137,37 @@ def _commitment(site: Site, peer: Peer) -> str:
     if last:
         return f"last committed at {last:%Y-%m-%d %H:%M} UTC"
     return f"takes requests; to report on a new association, {way_back}"
+
+
+def _queries(site: Site, peer: Peer) -> str:
+    try:
+        archive.probe(site.settings.dicom.ae_title, peer)
+    except Unreachable:
+        raise
+    except Outage as error:
+        raise Outage(f'{error}; allow it there, or set query_with = "none"') from None
+    return "answers C-FIND" if peer.query_with == "c-find" else "answers QIDO-RS"
+
+
+def _retrieval(site: Site, peer: Peer) -> str:
+    moves = peer.retrieve_with == "c-move"
+    _offers(site, peer, MOVE if moves else GET, 'retrieve_with to another way, or "none"')
+    return f"accepts C-MOVE; {_way_back(site, peer)}" if moves else "accepts C-GET"
+
+
+def _offers(site: Site, peer: Peer, service: UID, otherwise: str) -> None:
+    try:
+        with associated(site.settings.dicom.ae_title, peer, [service]):
+            pass
+    except NotAccepted as error:
+        raise Outage(f"{error}; allow it there, or set {otherwise}") from None
+
+
+def _way_back(site: Site, peer: Peer) -> str:
+    own = site.settings.dicom
+    need = f"it must be able to call {own.ae_title} on port {own.port} as {peer.ae_title}"
+    closed = _is_loopback(own.host) and not _is_loopback(peer.host)
+    return f"{need}, which dicom.host = {own.host} prevents" if closed else need
 
 
 def _is_loopback(host: str) -> bool:

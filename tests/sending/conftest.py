@@ -1,5 +1,6 @@
 import pytest
 
+from gateway.routing import setbacks
 from tests.peers import Pacs
 from tests.servers import Orthanc
 from tests.servers.process import free_port
@@ -7,8 +8,9 @@ from tests.ward import Ward
 
 
 @pytest.fixture
-def ward(tmp_path):
-    """It really sends."""
+def ward(tmp_path, monkeypatch):
+    """It really sends. Only `pass_time` ends a wait, however slow the machine is."""
+    monkeypatch.setattr(setbacks, "SECOND", setbacks.HOUR)
     opened = Ward(tmp_path, dicom={"port": free_port(), "quiet_period": "0s"}, routes=[])
     yield opened
     opened.close()

@@ -59,6 +59,8 @@ def test_orthanc_commits_and_is_sent_again_what_it_has_lost(ward, orthanc, monke
         scored(ward, "KEPT")
         wait_for(lambda: states(later(ward)) == [(1, "committed")])
     assert own_reports() == lost and last_error(ward) is None
+    (shown,) = ward.show(ward.case)["deliveries"]
+    assert shown["object"] == "sr" and shown["sent_at"] < shown["committed_at"]
     trail = audited(ward, "deliver", "commitment_failed", "committed")
     assert [r.action for r in trail] == ["deliver", "commitment_failed", "deliver", "committed"]
     assert trail[1].detail["cause"] == "pacs reported 0112 (no such instance)"

@@ -9,6 +9,7 @@ import pytest
 from pydicom import Dataset, uid
 from sqlalchemy import func, select
 
+from gateway.demo import phantoms
 from gateway.dicom import sending
 from gateway.routing import deliveries, setbacks
 from gateway.store.tables import Delivery, now
@@ -16,6 +17,7 @@ from tests.peers import Pacs, audited, doctor, last_error, scored, sending_to, s
 from tests.servers.scripted import Scripted, searchset
 from tests.ward import KIDNEY_ROUTE, kidney_record, kidney_study, said
 
+NODULE = (62, 10, 0)
 VNA = {"name": "vna", "ae_title": "VNA"}
 
 
@@ -52,6 +54,13 @@ def test_each_peer_gets_what_it_chose_on_one_association(ward, pacs):
         withdraw(ward)
     assert (pacs.modalities[3:], pacs.associations) == (["SR", "OT", "DOC", "KO"], 2)
     assert vna.modalities == ["SR", "SR"]
+
+
+def test_a_segmentation_goes_before_the_report_that_refers_to_it(ward, pacs):
+    chest = phantoms.chest({"PatientID": "P1", "StudyDate": "20200310"}, [(NODULE, 14)])
+    sending_to(ward, pacs.settings).record(kidney_record()[0])
+    ward.receive([*chest.slices, phantoms.mark(chest, NODULE)]).settle()
+    assert (pacs.modalities, pacs.associations) == (["SEG", "SR"], 1)
 
 
 def test_a_summary_is_replaced_although_the_peer_no_longer_asks_for_one(ward, pacs):
@@ -92,8 +101,7 @@ def test_a_refused_result_is_given_up_at_last_but_a_withdrawal_is_not(ward, pacs
     pacs.answer = refusing("SR", 0xA900)
     later(scored(sending_to(ward, pacs.settings)), 4)
     assert (states(ward), pacs.associations) == ([(1, "refused")], 3)
-    with ward.site.database.write() as session:
-        deliveries.retry(session, ward.case["id"])
+    ward.operator.retry(ward.case["id"], "try it again")
     assert ward.settle() and pacs.associations == 4
     later(withdraw(ward), 3)
     pacs.answer = lambda _: 0
@@ -130,13 +138,15 @@ def test_a_peer_that_is_down_for_hours(ward, pacs, monkeypatch, request, databas
 
     up, start = False, clock[0]
     monkeypatch.setattr(sending, "send", counted)
+    monkeypatch.setattr(setbacks, "SECOND", timedelta(seconds=1))
+    monkeypatch.setattr(deliveries, "BATCH", 5)
     for module in (deliveries, setbacks):
         monkeypatch.setattr(module, "now", lambda: clock[0])
     scored(sending_to(ward, pacs.settings, vna.settings | VNA))
     with ward.site.database.write() as session:
         first = session.scalars(select(Delivery).filter_by(destination="vna")).one()
         same = ("case_id", "revision_id", "destination", "withdraws", "files", "state", "due_at")
-        session.add_all(Delivery(**{key: getattr(first, key) for key in same}) for _ in range(99))
+        session.add_all(Delivery(**{key: getattr(first, key) for key in same}) for _ in range(10))
     while clock[0] < start + timedelta(hours=2):
         next_turn()
     # The waits double up to five minutes.
@@ -150,13 +160,13 @@ def test_a_peer_that_is_down_for_hours(ward, pacs, monkeypatch, request, databas
     since = f"{start:%Y-%m-%d %H:%M}"
     assert doctor(ward)["deliveries"] == (
         False,
-        f"vna: 101 pending, down since {since} UTC ({down})",
+        f"vna: 12 pending, down since {since} UTC ({down})",
     )
 
     up = True
     next_turn()
     ward.settle()
-    assert states(ward, "vna") == [(1, "sent")] * 101
+    assert states(ward, "vna") == [(1, "sent")] * 12
     assert doctor(ward)["deliveries"] == (True, "none is waiting")
 
 

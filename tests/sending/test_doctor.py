@@ -16,7 +16,11 @@ def test_orthanc_passes_in_every_role_and_nothing_is_stored(ward, orthanc):
     before, address = count(), {"ae_title": orthanc.ae_title, "port": orthanc.dicom_port}
     chosen = {"summary": ["image", "pdf"], "rejection_notes": True, "commitment": True}
     web = {"name": "web", "dicomweb": {"url": f"{orthanc.url}/dicom-web"}}
-    found = doctor(sending_to(ward, PACS | address | chosen, web))
+    asked = {"query_with": "c-find", "retrieve_with": "c-get"}
+    found = doctor(sending_to(ward, PACS | address | chosen | asked, web))
+    assert [
+        found[f"peer {name}"][1] for name in ("pacs queries", "pacs retrieval", "web queries")
+    ] == ["answers C-FIND", "accepts C-GET", "answers QIDO-RS"]
     assert all(passed for passed, _ in found.values()), found
     assert found["peer pacs storage"][1] == (
         "accepts Comprehensive 3D SR, Encapsulated PDF, Key Object Selection Document, "
@@ -45,15 +49,19 @@ def test_only_the_classes_that_a_peer_will_get_are_demanded(ward):
         assert doctor(ward)["peer pacs storage"] == (True, "accepts Comprehensive 3D SR")
 
 
-def test_the_fix_is_named(ward, orthanc):
+def test_the_fix_is_named(ward, orthanc, pacs):
     with Scripted(lambda _: (401, b"", {})) as locked, Scripted(lambda _: b"<html>") as portal:
         urls = {"lost": f"{orthanc.url}/wrong", "locked": locked.url, "portal": portal.url}
         peers = [{"name": name, "dicomweb": {"url": url}} for name, url in urls.items()]
         misnamed = PACS | {"port": orthanc.dicom_port, "token": "absent"}
-        found = doctor(sending_to(ward, misnamed, *peers))
+        viewer = {"name": "viewer", "ae_title": "VIEWER", "host": "127.0.0.1", "port": pacs.port}
+        found = doctor(sending_to(ward, misnamed, viewer, *peers))
     for name, fix in {
         "pacs": "that is not its AE title; check ae_title",
         "pacs token": "oncogate token create",
+        "viewer queries": 'set query_with = "none"',
+        "viewer retrieval": "set retrieve_with",
+        "locked queries": "check dicomweb.auth",
         "lost storage": "check dicomweb.url",
         "locked storage": "check dicomweb.auth",
         "portal storage": "check dicomweb.url",
