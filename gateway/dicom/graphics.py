@@ -22,9 +22,14 @@ COMPOUND_TYPES = {
     "RECTANGLE": "POLYLINE",
     "ELLIPSE": "ELLIPSE",
 }
+_LONGEST_TEXT = 1024
 # For each Image Rotation, what takes a step across and down the display back to the image.
-_UNTURN = {0: [[1, 0], [0, 1]], 90: [[0, -1], [1, 0]], 180: [[-1, 0], [0, -1]]}
-_UNTURN[270] = [[0, 1], [-1, 0]]
+_UNTURN = {
+    0: [[1, 0], [0, 1]],
+    90: [[0, -1], [1, 0]],
+    180: [[-1, 0], [0, -1]],
+    270: [[0, 1], [-1, 0]],
+}
 
 
 @dataclass(eq=False)
@@ -128,7 +133,7 @@ def graphics(annotation: Dataset, canvas: Canvas) -> list[Graphic]:
 
 def captions(annotation: Dataset, canvas: Canvas) -> Iterator[Caption]:
     for item in annotation.get("TextObjectSequence") or ():
-        words = " ".join(text(item, "UnformattedTextValue").split())
+        words = " ".join(text(item, "UnformattedTextValue")[:_LONGEST_TEXT].split())
         # Weasis gives the units of the box alone.
         units = text(item, "BoundingBoxAnnotationUnits")
         corners = [item.get(f"BoundingBox{at}HandCorner") for at in ("TopLeft", "BottomRight")]

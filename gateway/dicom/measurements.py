@@ -146,7 +146,7 @@ def _figure(report: Dataset, item: Dataset, closed: bool) -> Figure:
     (image,) = (i for source in sources for i in source.get("ReferencedSOPSequence") or ())
     frames = values(image, "ReferencedFrameNumber")
     number = int(frames[0]) if len(frames) == 1 else None
-    return Figure(shape, points, str(image.ReferencedSOPInstanceUID), number)
+    return Figure(shape, points, text(image, "ReferencedSOPInstanceUID"), number)
 
 
 def _segment(items: list[Dataset]) -> tuple[str, int] | None:

@@ -45,7 +45,9 @@ def _place(study: Study, figure: Figure, stated: float | None) -> Placed:
     points, image, reference = figure.points, None, figure.frame_of_reference
     if figure.shape == "open line":
         return Placed(length_mm=stated, why="it is an open line, such as an angle")
-    if figure.image:
+    if points.shape[1] == 2:
+        if not figure.image:
+            return Placed(length_mm=stated, why="it names no image")
         if (instance := study.instances.get(figure.image)) is None:
             return Placed(length_mm=stated, awaited=True, why="its image has not arrived")
         if not placed(instance):

@@ -206,6 +206,9 @@ def test_a_graphic_needs_one_image_or_frame(tmp_path):
     (mark,) = find(tmp_path, image, presentation([image], annotation(image, *parts, frame=3))).marks
     assert lies_at(mark, slices[2], MIDDLE)
     assert "names no one frame" in said(drawn(tmp_path, image, *parts))
+    nowhere = presentation(slices, annotation(slices[0], *parts))
+    nowhere.GraphicAnnotationSequence[0].ReferencedImageSequence[0].ReferencedSOPInstanceUID = ""
+    assert "names no image" in said(find(tmp_path, *slices, nowhere))
     everywhere = presentation(slices, annotation(None, *parts))
     assert "on 3 images at once" in said(find(tmp_path, *slices, everywhere))
 
