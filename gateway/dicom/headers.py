@@ -4,15 +4,15 @@ import datetime as dt
 import math
 import re
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from pydicom import Dataset, config
-from pydicom.datadict import dictionary_VR, tag_for_keyword
+from pydicom.datadict import dictionary_VR
 from pydicom.dataelem import RawDataElement, convert_raw_data_element
 from pydicom.multival import MultiValue
-from pydicom.tag import BaseTag
-from pydicom.uid import KeyObjectSelectionDocumentStorage
+from pydicom.tag import BaseTag, Tag
+from pydicom.uid import KeyObjectSelectionDocumentStorage, VLWholeSlideMicroscopyImageStorage
 from pydicom.valuerep import STR_VR
 
 from gateway.dicom.layers import Layer, Linked, read_layer
@@ -32,6 +32,16 @@ PATIENT_AND_STUDY = (
     "StudyTime",
     "ReferringPhysicianName",
 )
+# All that `read_header` reads, unless the instance's class is one of READ_WHOLE.
+KEYWORDS = """
+    SpecificCharacterSet ImageType SOPClassUID SOPInstanceUID SyntheticData StudyDate
+    AcquisitionDate AccessionNumber Modality Manufacturer SeriesDescription PatientID
+    IssuerOfPatientID IssuerOfPatientIDQualifiersSequence PatientBirthDate PatientSex PatientAge
+    BodyPartExamined StudyInstanceUID SeriesInstanceUID ImagePositionPatient
+    ImageOrientationPatient FrameOfReferenceUID Laterality Rows Columns PixelSpacing
+    SpecimenDescriptionSequence
+""".split()  # noqa: SIM905
+READ_WHOLE = {KeyObjectSelectionDocumentStorage, VLWholeSlideMicroscopyImageStorage}
 # IHE IOCM: rejected for quality, for patient safety, and for a wrong worklist entry.
 _REJECTION_TITLES = {"113001", "113037", "113038"}
 _SYSTEMS = {"SCT": "http://snomed.info/sct", "LN": "http://loinc.org"}
@@ -81,9 +91,10 @@ class Header(Value):
 def read_header(dataset: Dataset) -> Header:
     """Raises ValueError if the instance lacks one of its four UIDs."""
     keywords = ("SOPInstanceUID", "SOPClassUID", "SeriesInstanceUID", "StudyInstanceUID")
-    if lacking := [keyword for keyword in keywords if not text(dataset, keyword)]:
-        raise ValueError(f"no {lacking[0]}")
-    sop_uid, sop_class, series_uid, study_uid = (text(dataset, keyword) for keyword in keywords)
+    uids = [text(dataset, keyword) for keyword in keywords]
+    if "" in uids:
+        raise ValueError(f"no {keywords[uids.index('')]}")
+    sop_uid, sop_class, series_uid, study_uid = uids
     age = re.fullmatch(r"(\d{1,3})([DWMY])", text(dataset, "PatientAge"))
     return Header(
         sop_uid=sop_uid,
@@ -105,29 +116,36 @@ def read_header(dataset: Dataset) -> Header:
         frame_of_reference=text(dataset, "FrameOfReferenceUID"),
         plane=plane_of(dataset),
         specimen=_specimen(dataset),
-        layer=read_layer(dataset),
+        layer=read_layer(dataset) if sop_class in READ_WHOLE else None,
         synthetic=text(dataset, "SyntheticData") == "YES",
         ours=text(dataset, "Manufacturer") == MANUFACTURER,
-        rejects=_rejects(dataset),
+        rejects=_rejects(dataset) if sop_class == KeyObjectSelectionDocumentStorage else (),
     )
 
 
 def values(dataset: Dataset, keyword: str) -> list[str]:
-    tag, encodings = _text_tag(keyword), dataset.original_character_set
-    raw = dataset.get_item(tag, keep_deferred=True) if tag else None
     try:
-        if isinstance(raw, RawDataElement) and raw.value and raw.length <= 256 and encodings:
+        raw = dataset.get_item(tag_of(keyword), keep_deferred=True)
+        encodings = dataset.original_character_set
+        usual = encodings and _stands_alone(keyword)
+        if usual and isinstance(raw, RawDataElement) and raw.value is not None and raw.length <= 256:
             known = (encodings,) if isinstance(encodings, str) else tuple(encodings)
             return [*_decoded(int(raw.tag), raw.VR, raw.value, raw.is_little_endian, known)]
-        return _strings(dataset.get(keyword)) if raw is not None or not tag else []
+        return [] if raw is None else _strings(dataset.get(keyword))
     except ValueError:
         return []
 
 
-@lru_cache(maxsize=1024)
-def _text_tag(keyword: str) -> BaseTag | None:
-    tag = tag_for_keyword(keyword)
-    return BaseTag(tag) if tag and dictionary_VR(tag) in STR_VR else None
+@cache
+def tag_of(keyword: str) -> BaseTag:
+    """Always the same object, since pydicom is slow to compare two."""
+    return Tag(keyword)
+
+
+@cache
+def _stands_alone(keyword: str) -> bool:
+    """Whether its value can be converted without the other attributes."""
+    return dictionary_VR(keyword) in {*STR_VR, "US"}
 
 
 @lru_cache(maxsize=1024)
@@ -180,7 +198,8 @@ def _years(count: int, unit: str) -> int | None:
 
 
 def _issuer_uri(dataset: Dataset) -> str:
-    for item in dataset.get("IssuerOfPatientIDQualifiersSequence") or ():
+    found = dataset.get_item(tag_of("IssuerOfPatientIDQualifiersSequence"))
+    for item in dataset.IssuerOfPatientIDQualifiersSequence if found is not None else ():
         if entity := text(item, "UniversalEntityID"):
             kind = text(item, "UniversalEntityIDType")
             return {"ISO": "urn:oid:", "UUID": "urn:uuid:"}.get(kind, "") + entity
@@ -196,7 +215,7 @@ def plane_of(dataset: Dataset) -> Plane | None:
     try:
         plane = Plane.model_validate(
             {name: values(dataset, keyword) for name, keyword in keywords.items()}
-            | {"rows": dataset.get("Rows"), "columns": dataset.get("Columns")}
+            | {"rows": text(dataset, "Rows"), "columns": text(dataset, "Columns")}
         )
     except ValueError:
         return None
@@ -224,8 +243,6 @@ def _specimen(dataset: Dataset) -> Concept | None:
 
 
 def _rejects(dataset: Dataset) -> tuple[str, ...]:
-    if text(dataset, "SOPClassUID") != KeyObjectSelectionDocumentStorage:
-        return ()
     titles = {text(item, "CodeValue") for item in dataset.get("ConceptNameCodeSequence") or ()}
     if not titles & _REJECTION_TITLES:
         return ()

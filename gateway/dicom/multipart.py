@@ -1,10 +1,12 @@
 """Splits a multipart/related body (RFC 2387) as it arrives, for STOW-RS and WADO-RS."""
 
+import math
 from collections.abc import Iterable, Iterator
 from email.message import Message
 
 from python_multipart import MultipartParser
 
+from gateway.dicom.refusals import past
 from gateway.store.spool import Partial, Spool
 
 
@@ -47,10 +49,11 @@ class Splitter:
             yield from found
 
 
-def parts(content_type: str, chunks: Iterable[bytes], spool: Spool) -> Iterator[Partial]:
+def parts(content_type: str, chunks: Iterable[bytes], spool: Spool, most: float = math.inf) -> Iterator[Partial]:
     """Each is removed, unless it was kept, when the next is asked for.
 
-    Raises ValueError for a body that is malformed or cut short, and OSError for a full disk.
+    Raises ValueError for a body that is malformed or cut short, OSError for a full disk, and
+    `Refused` for a part of over `most` bytes.
     """
     splitter = Splitter(content_type)
     pieces = (piece for chunk in chunks for piece in splitter.feed(chunk))
@@ -58,6 +61,8 @@ def parts(content_type: str, chunks: Iterable[bytes], spool: Spool) -> Iterator[
         with spool.begin() as partial:
             while piece is not None:
                 partial.write(piece)
+                if partial.size > most:
+                    raise past("instance_size")
                 if (following := next(pieces, ...)) is ...:
                     raise ValueError("cut short")
                 piece = following

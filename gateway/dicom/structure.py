@@ -7,30 +7,34 @@ applied. This holds one window of the file, and hands pydicom only what a header
 import os
 import struct
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import IO
 
 from pydicom import Dataset
 from pydicom.charset import convert_encodings
-from pydicom.dataelem import RawDataElement
+from pydicom.config import IGNORE
+from pydicom.dataelem import DataElement, RawDataElement
 from pydicom.dataset import FileMetaDataset
 from pydicom.tag import BaseTag
 from pydicom.uid import DeflatedExplicitVRLittleEndian, ExplicitVRBigEndian
 from pydicom.valuerep import EXPLICIT_VR_LENGTH_32
 
+from gateway.dicom.headers import KEYWORDS, READ_WHOLE, tag_of
 from gateway.dicom.refusals import CANNOT_UNDERSTAND, PAST_A_LIMIT, Refused, past
 from gateway.settings.limits import Limits
 
 # Of the attributes that describe an instance, such as a slide's colour profile.
-MAX_HEADER_BYTES = 64 << 20
+MAX_HEADER_BYTES, MAX_HEADER_ATTRIBUTES = 64 << 20, 10_000
 ATTRIBUTES_FOR_A_FRAME = 32
 _ITEM, _ITEM_END, _SEQUENCE_END, _UNDEFINED = 0xFFFEE000, 0xFFFEE00D, 0xFFFEE0DD, 0xFFFFFFFF
 _SYNTAX, _FRAMES, _DOCUMENT, _PIXELS = 0x00020010, 0x00280008, 0x00420011, 0x7FE00010
+_CHARACTER_SET, _CLASS = 0x00080005, 0x00080016
 _AFTER_META, _AFTER_HEADER, _SHARED_GROUPS = 0x00030000, 0x00500000, 0x52009229
 _LONG = {vr.encode() for vr in EXPLICIT_VR_LENGTH_32}
 _WINDOW, _BLOCK = 1 << 14, 1 << 20
-_Kept = dict[int, RawDataElement]
+_READ = [(int(tag), tag) for tag in map(tag_of, KEYWORDS)]
 
 
 class _Cut(Exception):
@@ -42,40 +46,37 @@ class _Malformed(Exception):
 
 
 def outline(file: IO[bytes], limits: Limits, scratch: Path) -> Dataset:
-    """A PS3.10 file's top-level attributes, less private and bulky ones. Raises `Refused`."""
+    """What `read_header` needs of a PS3.10 file. Raises `Refused`."""
     try:
         meta, start = _meta(file, limits)
-        syntax = (meta[_SYNTAX].value or b"").strip(b"\0 ") if _SYNTAX in meta else b""
-        if syntax != DeflatedExplicitVRLittleEndian.encode():
-            dataset = _Walk(file, limits, syntax != ExplicitVRBigEndian.encode()).read(start)
-        else:
-            with SpooledTemporaryFile(8 * _BLOCK, dir=str(scratch)) as inflated:
-                file.seek(start)
-                _inflate(file, inflated, limits)
-                dataset = _Walk(inflated, limits).read(0)
+        syntax = meta.text(_SYNTAX)
+        if syntax != DeflatedExplicitVRLittleEndian:
+            return _Walk(file, limits, syntax != ExplicitVRBigEndian).read(start, syntax)
+        with SpooledTemporaryFile(8 * _BLOCK, dir=str(scratch)) as inflated:
+            file.seek(start)
+            _inflate(file, inflated, limits)
+            return _Walk(inflated, limits).read(0, syntax)
     except _Cut:
         raise Refused(CANNOT_UNDERSTAND, "The instance is cut short") from None
     except (_Malformed, zlib.error):
         raise Refused(CANNOT_UNDERSTAND, "The instance is not encoded as DICOM") from None
-    dataset.file_meta = FileMetaDataset({raw.tag: raw for raw in meta.values()})
-    return dataset
 
 
 def named(start: IO[bytes], limits: Limits) -> tuple[str, str] | None:
     """The class and instance UID in the meta information of a file that was refused."""
     try:
         meta, _ = _meta(start, limits)
-        values = [(meta[tag].value or b"").strip(b"\0 ") for tag in (0x00020002, 0x00020003)]
-    except (_Cut, _Malformed, Refused, KeyError):
+    except (_Cut, _Malformed, Refused):
         return None
-    return (values[0].decode("latin-1"), values[1].decode("latin-1")) if all(values) else None
+    uids = meta.text(0x00020002), meta.text(0x00020003)
+    return uids if all(uids) else None
 
 
-def _meta(file: IO[bytes], limits: Limits) -> tuple[_Kept, int]:
+def _meta(file: IO[bytes], limits: Limits) -> tuple["_Walk", int]:
     walk = _Walk(file, limits)
     if walk.value(128, 4) != b"DICM":
         raise _Malformed
-    return walk.kept, walk.elements(132, walk.size, walk.is_implicit(132), 0, until=_AFTER_META)
+    return walk, walk.elements(132, walk.size, walk.is_implicit(132), 0, until=_AFTER_META)
 
 
 def _inflate(source: IO[bytes], target: IO[bytes], limits: Limits) -> None:
@@ -94,21 +95,17 @@ class _Walk:
     def __init__(self, file: IO[bytes], limits: Limits, little: bool = True) -> None:
         self._file, self._limits, self._little = file, limits, little
         self.size = file.seek(0, os.SEEK_END)
-        self.kept: _Kept = {}
+        # The VR, offset and length of each top-level attribute that a header may be read from.
+        self.kept: dict[int, tuple[bytes | None, int, int]] = {}
         self._base, self._window = 0, b""
-        self._left, self._room, self._frames, self._done = (
-            limits.attributes,
-            MAX_HEADER_BYTES,
-            0,
-            False,
-        )
+        self._left, self._frames, self._done = limits.attributes, 0, False
         order = "<" if little else ">"
         self._head = struct.Struct(order + "HH2sH").unpack_from
         self._length = struct.Struct(order + "I").unpack_from
         self._item = struct.Struct(order + "HHI").unpack
         self._item_tag = struct.pack(order + "HH", 0xFFFE, 0xE000)
 
-    def read(self, start: int) -> Dataset:
+    def read(self, start: int, syntax: str) -> Dataset:
         implicit = self.is_implicit(start)
         try:
             self.elements(start, self.size, implicit, 0)
@@ -116,11 +113,26 @@ class _Walk:
             # Some writers leave rubbish after the pixels.
             if not self._done:
                 raise
-        dataset = Dataset({raw.tag: raw for raw in self.kept.values()})
-        sets = self.kept.get(0x00080005)
-        terms = ((sets and sets.value) or b"").decode("latin-1").rstrip("\0 ").split("\\")
-        dataset.set_original_encoding(implicit, self._little, convert_encodings(terms))
+        whole = self.text(_CLASS) in READ_WHOLE
+        tags = [*map(BaseTag, self.kept)] if whole else [t for n, t in _READ if n in self.kept]
+        if sum(self.kept[int(tag)][2] for tag in tags) > MAX_HEADER_BYTES:
+            raise Refused(PAST_A_LIMIT, f"Its header is over {MAX_HEADER_BYTES >> 20} MiB")
+        dataset = Dataset({tag: self._raw(tag) for tag in tags})
+        encodings = convert_encodings(self.text(_CHARACTER_SET).split("\\"))
+        dataset.set_original_encoding(implicit, self._little, encodings)
+        if whole:
+            dataset.file_meta = FileMetaDataset()
+            dataset.file_meta.add(DataElement(_SYNTAX, "UI", syntax, validation_mode=IGNORE))
         return dataset
+
+    def text(self, tag: int) -> str:
+        _, at, length = self.kept.get(tag, (None, self._base, 0))
+        return self.value(at, min(length, 256)).rstrip(b"\0 ").decode("latin-1")
+
+    def _raw(self, tag: BaseTag) -> RawDataElement:
+        vr, at, length = self.kept[int(tag)]
+        name = vr.decode("latin-1") if vr else None
+        return RawDataElement(tag, name, length, self.value(at, length), at, not vr, self._little)
 
     def is_implicit(self, at: int) -> bool:
         """Files are met that state one encoding and use the other."""
@@ -137,13 +149,21 @@ class _Walk:
         return self._window[offset : offset + length]
 
     def elements(self, at: int, end: int, implicit: bool, depth: int, until: int = 1 << 32) -> int:
-        """Returns where they stop: at `end`, after an item's delimiter, or at the tag `until`."""
+        """Returns where they stop: at `end`, after an item's delimiter, or at the tag `until`.
+
+        This loop is much of what a slice costs, so its usual turn makes no call.
+        """
+        kept, head, base, window = self.kept, self._head, self._base, self._window
         while at < end:
-            self._count()
-            head = self.value(at, 12)
+            self._left -= 1
+            if self._left < 0:
+                raise past("attributes")
             if end - at < 8:
                 raise _Cut
-            group, element, vr, length = self._head(head)
+            if not 0 <= at - base <= len(window) - 12:
+                self.value(at, 12)
+                base, window = self._base, self._window
+            group, element, vr, length = head(window, at - base)
             if (tag := group << 16 | element) >= until:
                 return at
             at += 8
@@ -152,11 +172,11 @@ class _Walk:
                     return at
                 raise _Malformed
             if implicit or not b"AA" <= vr <= b"ZZ":
-                vr, (length,) = None, self._length(head, 4)
+                vr, (length,) = None, self._length(window, at - base - 4)
             elif vr in _LONG:
                 if (at := at + 4) > end:
                     raise _Cut
-                (length,) = self._length(head, 8)
+                (length,) = self._length(window, at - base - 4)
             if length == _UNDEFINED:
                 items = tag != _PIXELS and vr in (None, b"SQ", b"UN")
                 after = (
@@ -167,12 +187,16 @@ class _Walk:
                 raise _Cut
             elif vr == b"SQ" or (vr in (None, b"UN") and self.value(at, 4) == self._item_tag):
                 # Its length is known, so a fault inside harms only what reads it.
-                try:  # noqa: SIM105 - the faster form
+                with suppress(_Cut, _Malformed):
                     self._items(at, after, implicit, depth, True)
-                except (_Cut, _Malformed):
-                    pass
-            if not depth and not group & 1:
-                self._keep(tag, vr, at, length)
+            if not (depth or group & 1 or self._done):
+                if (tag < _AFTER_HEADER and tag != _DOCUMENT) or tag == _SHARED_GROUPS:
+                    kept[tag] = vr, at, length
+                    if len(kept) > MAX_HEADER_ATTRIBUTES:
+                        raise Refused(PAST_A_LIMIT, "Its header has too many attributes")
+                    if tag == _FRAMES:
+                        self._allow_frames(at, length)
+                self._done = tag == _PIXELS
             at = after
         return at
 
@@ -198,7 +222,9 @@ class _Walk:
             at += 8 + length
 
     def _next_item(self, at: int, end: int) -> tuple[int, int]:
-        self._count()
+        self._left -= 1
+        if self._left < 0:
+            raise past("attributes")
         if end - at < 8:
             raise _Cut
         group, element, length = self._item(self.value(at, 8))
@@ -206,24 +232,9 @@ class _Walk:
             raise _Malformed
         return tag, length
 
-    def _count(self) -> None:
-        self._left -= 1
-        if self._left + self._frames * ATTRIBUTES_FOR_A_FRAME < 0:
-            raise past("attributes")
-
-    def _keep(self, tag: int, vr: bytes | None, at: int, length: int) -> None:
-        if tag == _DOCUMENT or (tag >= _AFTER_HEADER and tag != _SHARED_GROUPS):
-            self._done |= tag == _PIXELS
-            return
-        # An element costs memory even when it is empty.
-        self._room -= length + 256
-        if self._room < 0:
-            raise Refused(PAST_A_LIMIT, f"Its header is over {MAX_HEADER_BYTES >> 20} MiB")
-        value, name = self.value(at, length), vr and vr.decode("latin-1")
-        self.kept[tag] = RawDataElement(
-            BaseTag(tag), name or None, length, value, at, not vr, self._little
-        )
-        if tag == _FRAMES and (digits := value[:32].strip(b"\0 +")).isdigit():
-            self._frames = int(digits)
-            if self._frames > self._limits.frames:
-                raise past("frames")
+    def _allow_frames(self, at: int, length: int) -> None:
+        digits = self.value(at, min(length, 32)).strip(b"\0 +")
+        if (frames := int(digits) if digits.isdigit() else 0) > self._limits.frames:
+            raise past("frames")
+        self._left += (frames - self._frames) * ATTRIBUTES_FOR_A_FRAME
+        self._frames = frames
