@@ -23,7 +23,8 @@ from gateway.store.backlog import Backlog
 LEAST_FREE_BYTES = 1 << 30
 PREAMBLE_BYTES = 128
 _NAME_BYTES = 80
-_SEAL, _MARK = struct.Struct(f"<8s32sQ{_NAME_BYTES}s"), b"OncoGate"
+# The start of the file's random name, so that no sender can forge one; then the rest of `Sealed`.
+_SEAL = struct.Struct(f"<8s32sQ{_NAME_BYTES}s")
 _MOST_SPARES = 32
 
 
@@ -184,7 +185,7 @@ class Partial:
     def seal(self, number: int, sender: str) -> Sealed:
         """Its preamble must be zeros. The disk starts to write, so that `sync` waits less."""
         self._file.flush()
-        seal = _SEAL.pack(_MARK, self._hash.digest(), number, sender.encode())
+        seal = _SEAL.pack(self._path.name.encode(), self._hash.digest(), number, sender.encode())
         os.pwrite(self._file.fileno(), seal, 0)
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -205,7 +206,7 @@ class Partial:
 def _unseal(path: Path) -> Sealed | None:
     with path.open("rb") as file:
         mark, digest, number, sender = _SEAL.unpack(file.read(_SEAL.size).ljust(_SEAL.size))
-        if mark != _MARK or path.suffix:
+        if mark != path.name.encode()[:8] or path.suffix:
             return None
         found = hashlib.file_digest(file, lambda: hashlib.sha256(bytes(PREAMBLE_BYTES))).digest()
     name = sender.rstrip(b"\0").decode(errors="ignore")

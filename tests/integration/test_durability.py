@@ -2,20 +2,28 @@
 
 import json
 import re
+import select
 import signal
+import socket
+import socketserver
 import sqlite3
 import sys
-from contextlib import closing
+import threading
+from contextlib import closing, contextmanager, suppress
 
 import pytest
+from httpx import URL
+from sqlalchemy import make_url
 from pynetdicom import AE, AllStoragePresentationContexts, evt
 
 from gateway.demo import records
 from gateway.dicom import sending
-from gateway.settings import Peer
+from gateway.settings import Peer, Settings
+from gateway.service import running
+from tests.servers.scripted import Scripted
 from tests.caller import CT, Caller
 from tests.servers.oncogate import OncoGate
-from tests.servers.process import free_port, program, wait_for
+from tests.servers.process import ROOT, answers, free_port, program, wait_for
 from tests.ward import kidney_record, kidney_study
 
 
@@ -64,7 +72,7 @@ def test_an_instance_is_on_disk_under_some_name_from_before_its_success(service,
     send(service, kidney_study()[:3])
     wait_for(lambda: not any((service.folder / "data/spool/incoming").iterdir()))
     names = wait_for(
-        lambda: re.findall(r'pwrite64.*/incoming/(\w+)>, "OncoGate', trace.read_text())
+        lambda: re.findall(r'pwrite64.*/incoming/(\w+)>', trace.read_text())
     )
     # A P-DATA-TF PDU starts with 04 00.
     reply = r'sendto\(.*"\\4\\0'
@@ -165,6 +173,63 @@ def test_kill_9_during_intake_keeps_all_that_was_acknowledged(service, pacs, aft
     with closing(sqlite3.connect(database)) as other:
         receipts = other.execute("SELECT actor FROM audit WHERE action = 'receive'").fetchall()
     assert receipts == [("peer:pacs",)] * len(study)
+
+
+def test_it_starts_unready_with_everything_down_and_recovers_unaided(service, pacs, postgres):
+    """Triton's return is in `test_whole_path`."""
+    database, port = make_url(postgres.new_database()), free_port()
+    service.configure(pacs[0], database=str(database))
+    service.config.write_text(
+        service.config.read_text()
+        .replace(f":{database.port}/", f":{port}/")
+        .replace('folder = "ehr"', f'url = "http://127.0.0.1:{(ehr := free_port())}/"')
+        .replace("[inference]", f'[inference]\ntriton = "127.0.0.1:{free_port()}"')
+    )
+    command = [*service.launcher, "serve", "--config", service.config]
+    service._launch(command, lambda: answers(f"{service.url}/health/live"), cwd=ROOT)
+    waiting = service.get("/health/ready")
+    assert (waiting.status_code, waiting.json()) == (503, {"ready": False, "database": False})
+    assert service.get("/fhir/RiskAssessment").status_code == 503
+    with forwarding(port, database.port):
+        service.wait_for_log("service.started")
+        send(service, kidney_study()[:1])
+        parts = {"ready": False, "database": True, "disk": True, "ehr": False, "models": False}
+        assert service.get("/health/ready").json() == parts
+        statement = {"resourceType": "CapabilityStatement", "fhirVersion": "4.0.1"}
+        with Scripted(lambda _: (200, statement)) as back, forwarding(ehr, URL(back.url).port):
+            wait_for(lambda: service.get("/health/ready").json()["ehr"])
+        service.kill()
+
+
+@contextmanager
+def forwarding(port, to):
+    """Makes a server that is already running appear at `port`."""
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", to)) as far, suppress(OSError):
+                other = {self.request: far, far: self.request}
+                while data := (near := select.select([*other], [], [])[0][0]).recv(1 << 16):
+                    other[near].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", port), Relay) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()
+
+
+def test_a_wait_for_the_database_can_be_stopped(service, monkeypatch):
+    monkeypatch.setattr("os.umask", lambda _: 0)
+    nowhere = f"postgresql://oncogate@127.0.0.1:{free_port()}/none"
+    given = {"database": nowhere, "http": {"port": free_port()}}
+    given["ehr"] = {"folder": "ehr", "patient_id_system": records.SYSTEM}
+    (stop := threading.Event()).set()
+    settings = Settings.model_validate(given, context=service.folder)
+    with pytest.raises(SystemExit, match="0"), running(settings, stop):
+        pass
 
 
 def test_a_second_service_cannot_share_the_data_and_sigterm_ends_the_first(service, pacs, oncogate):
