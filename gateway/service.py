@@ -28,7 +28,7 @@ from gateway.store import audit
 from gateway.store.tables import now
 from gateway.web.app import create_app, create_waiting_app
 
-POLL_S, RECORD_S, DATABASE_RETRY_S = 0.25, 0.1, 2
+POLL_S, RECORD_S, DATABASE_RETRY_S = 0.25, 0.2, 2
 LONGEST_FOLDER_POLL_S = 10
 
 

@@ -128,7 +128,12 @@ def values(dataset: Dataset, keyword: str) -> list[str]:
         raw = dataset.get_item(tag_of(keyword), keep_deferred=True)
         encodings = dataset.original_character_set
         usual = encodings and _stands_alone(keyword)
-        if usual and isinstance(raw, RawDataElement) and raw.value is not None and raw.length <= 256:
+        if (
+            usual
+            and isinstance(raw, RawDataElement)
+            and raw.value is not None
+            and raw.length <= 256
+        ):
             known = (encodings,) if isinstance(encodings, str) else tuple(encodings)
             return [*_decoded(int(raw.tag), raw.VR, raw.value, raw.is_little_endian, known)]
         return [] if raw is None else _strings(dataset.get(keyword))

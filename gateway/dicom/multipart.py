@@ -49,7 +49,9 @@ class Splitter:
             yield from found
 
 
-def parts(content_type: str, chunks: Iterable[bytes], spool: Spool, most: float = math.inf) -> Iterator[Partial]:
+def parts(
+    content_type: str, chunks: Iterable[bytes], spool: Spool, most: float = math.inf
+) -> Iterator[Partial]:
     """Each is removed, unless it was kept, when the next is asked for.
 
     Raises ValueError for a body that is malformed or cut short, OSError for a full disk, and

@@ -8,7 +8,6 @@ import os
 import struct
 import zlib
 from contextlib import suppress
-from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import IO
 
@@ -24,6 +23,7 @@ from pydicom.valuerep import EXPLICIT_VR_LENGTH_32
 from gateway.dicom.headers import KEYWORDS, READ_WHOLE, tag_of
 from gateway.dicom.refusals import CANNOT_UNDERSTAND, PAST_A_LIMIT, Refused, past
 from gateway.settings.limits import Limits
+from gateway.store.spool import Spool
 
 # Of the attributes that describe an instance, such as a slide's colour profile.
 MAX_HEADER_BYTES, MAX_HEADER_ATTRIBUTES = 64 << 20, 10_000
@@ -33,7 +33,7 @@ _SYNTAX, _FRAMES, _DOCUMENT, _PIXELS = 0x00020010, 0x00280008, 0x00420011, 0x7FE
 _CHARACTER_SET, _CLASS = 0x00080005, 0x00080016
 _AFTER_META, _AFTER_HEADER, _SHARED_GROUPS = 0x00030000, 0x00500000, 0x52009229
 _LONG = {vr.encode() for vr in EXPLICIT_VR_LENGTH_32}
-_WINDOW, _BLOCK = 1 << 14, 1 << 20
+_WINDOW, _BLOCK, _IN_MEMORY = 1 << 14, 1 << 20, 8 << 20
 _READ = [(int(tag), tag) for tag in map(tag_of, KEYWORDS)]
 
 
@@ -45,16 +45,16 @@ class _Malformed(Exception):
     pass
 
 
-def outline(file: IO[bytes], limits: Limits, scratch: Path) -> Dataset:
+def outline(file: IO[bytes], limits: Limits, spool: Spool) -> Dataset:
     """What `read_header` needs of a PS3.10 file. Raises `Refused`."""
     try:
         meta, start = _meta(file, limits)
         syntax = meta.text(_SYNTAX)
         if syntax != DeflatedExplicitVRLittleEndian:
             return _Walk(file, limits, syntax != ExplicitVRBigEndian).read(start, syntax)
-        with SpooledTemporaryFile(8 * _BLOCK, dir=str(scratch)) as inflated:
+        with SpooledTemporaryFile(_IN_MEMORY, dir=str(spool.incoming)) as inflated:
             file.seek(start)
-            _inflate(file, inflated, limits)
+            _inflate(file, inflated, limits, spool)
             return _Walk(inflated, limits).read(0, syntax)
     except _Cut:
         raise Refused(CANNOT_UNDERSTAND, "The instance is cut short") from None
@@ -79,7 +79,7 @@ def _meta(file: IO[bytes], limits: Limits) -> tuple["_Walk", int]:
     return walk, walk.elements(132, walk.size, walk.is_implicit(132), 0, until=_AFTER_META)
 
 
-def _inflate(source: IO[bytes], target: IO[bytes], limits: Limits) -> None:
+def _inflate(source: IO[bytes], target: IO[bytes], limits: Limits, spool: Spool) -> None:
     inflater = zlib.decompressobj(-zlib.MAX_WBITS)
     while not inflater.eof:
         deflated = inflater.unconsumed_tail or source.read(_WINDOW)
@@ -87,6 +87,8 @@ def _inflate(source: IO[bytes], target: IO[bytes], limits: Limits) -> None:
             raise _Cut
         if target.tell() > limits.inflated_size:
             raise past("inflated_size")
+        if target.tell() > _IN_MEMORY:
+            spool.need_room()
 
 
 class _Walk:

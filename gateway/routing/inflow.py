@@ -108,7 +108,8 @@ class Inflow:
         site, peer, backlog = self._site, self._peer, self._site.spool.backlog
         # Sealed first, so that the disk works while the header is read.
         sealed = partial.seal(next(backlog.numbers), peer.name)
-        with partial.open() as file:
+        held = partial.size < _BLOCK_BYTES
+        with BytesIO(self._block[: partial.size]) if held else partial.open() as file:
             header = intake.read(site, file, partial.size)
         if self._only not in (None, header.study_uid):
             raise Refused(OTHER_STUDY, "Not of the study that the URL names")

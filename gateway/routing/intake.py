@@ -54,7 +54,7 @@ def read(site: Site, file: IO[bytes], size: int) -> Header:
     if size > limits.instance_size:
         raise past("instance_size")
     try:
-        header = read_header(structure.outline(file, limits, site.spool.incoming))
+        header = read_header(structure.outline(file, limits, site.spool))
     except Refused:
         raise
     except Exception as error:
@@ -193,9 +193,9 @@ def recover(site: Site) -> None:
         try:
             with file.path.open("rb") as content:
                 header = read(site, content, size)
-        except Refused as refusal:
+        except (Refused, OSError) as error:
             # Kept, since it may have been acknowledged under a limit that was higher.
-            log.error("instance.not_recorded", content=file.digest, reason=str(refusal))
+            log.error("instance.not_recorded", content=file.digest, **failure(error))
             continue
         with site.database.read() as session:
             wanted = not header.ours and not studies.has_receipt(session, header.study_uid, file)

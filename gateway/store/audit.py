@@ -63,7 +63,7 @@ def record_all(session: Session, events: Sequence[Event]) -> int:
         entry = SimpleNamespace(number=number, at=at, patient=None, **event._asdict())
         entry.hash = link = _link(link, entry)
         rows.append(vars(entry))
-    session.execute(insert(AuditRecord), rows)
+    session.connection().execute(insert(AuditRecord), rows)
     head.number, head.hash = first + len(rows) - 1, link
     return first
 

@@ -12,6 +12,7 @@ import shutil
 import struct
 from collections.abc import Generator
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
@@ -90,6 +91,10 @@ class Spool:
             (log.error if low else log.info)("disk.low" if low else "disk.recovered", free=free)
         return free - wanted >= LEAST_FREE_BYTES
 
+    def need_room(self) -> None:
+        if not self.has_room():
+            raise OSError(errno.ENOSPC, "the disk is nearly full")
+
     def begin(self) -> "Partial":
         """For what comes from outside: writing raises OSError when the disk is nearly full."""
         return Partial(self, self._create())
@@ -150,7 +155,7 @@ class Partial:
 
     def __init__(self, spool: Spool, path: Path, sparing: bool = True) -> None:
         self._spool, self._sparing, self.size = spool, sparing, 0
-        self._path, self._file = path, path.open("r+b")
+        self._path, self._file = path, FileIO(path, "r+")
         self._hash = hashlib.sha256()
 
     def __enter__(self) -> Self:
@@ -164,14 +169,15 @@ class Partial:
         return self._hash.hexdigest()
 
     def write(self, content: bytes | memoryview) -> None:
-        if self._sparing and not self._spool.has_room():
-            raise OSError(errno.ENOSPC, "the disk is nearly full")
-        self._file.write(content)
+        if self._sparing:
+            self._spool.need_room()
+        rest = memoryview(content)
+        while rest:
+            rest = rest[self._file.write(rest) :]
         self._hash.update(content)
         self.size += len(content)
 
     def open(self) -> BinaryIO:
-        self._file.flush()
         return self._path.open("rb")
 
     def keep(self) -> str:
@@ -184,7 +190,6 @@ class Partial:
 
     def seal(self, number: int, sender: str) -> Sealed:
         """Its preamble must be zeros. The disk starts to write, so that `sync` waits less."""
-        self._file.flush()
         seal = _SEAL.pack(self._path.name.encode(), self._hash.digest(), number, sender.encode())
         os.pwrite(self._file.fileno(), seal, 0)
         if hasattr(os, "posix_fadvise"):
@@ -192,12 +197,11 @@ class Partial:
         return Sealed(number, sender, self.digest, self._path)
 
     def sync(self) -> None:
-        self._file.flush()
         os.fsync(self._file.fileno())
         self._file.close()
 
     def discard(self) -> None:
-        # Closing writes what is buffered, which a full disk refuses.
+        # A network share may report a failed write only now.
         with suppress(OSError):
             self._file.close()
         self._path.unlink(missing_ok=True)

@@ -52,9 +52,10 @@ def add_instances(session: Session, receipts: Sequence[Receipt], quiet: timedelt
             "peer": sender,
             "peer_system": system,
         }
-    for statement, rows in ((insert(InstanceRow), [*new.values()]), (update(InstanceRow), again)):
-        if rows:
-            session.execute(statement, rows)
+    if new:
+        session.connection().execute(insert(InstanceRow), [*new.values()])
+    if again:
+        session.execute(update(InstanceRow), again)
     # With the studies from which an instance has now moved.
     changed = StudyRow.id.in_({*known.values(), *(study.id for study in studies.values())})
     session.execute(update(StudyRow).where(changed).values(received_at=now(), due_at=now() + quiet))

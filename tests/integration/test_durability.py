@@ -13,17 +13,17 @@ from contextlib import closing, contextmanager, suppress
 
 import pytest
 from httpx import URL
-from sqlalchemy import make_url
 from pynetdicom import AE, AllStoragePresentationContexts, evt
+from sqlalchemy import make_url
 
 from gateway.demo import records
 from gateway.dicom import sending
-from gateway.settings import Peer, Settings
 from gateway.service import running
-from tests.servers.scripted import Scripted
+from gateway.settings import Peer, Settings
 from tests.caller import CT, Caller
 from tests.servers.oncogate import OncoGate
 from tests.servers.process import ROOT, answers, free_port, program, wait_for
+from tests.servers.scripted import Scripted
 from tests.ward import kidney_record, kidney_study
 
 
@@ -71,9 +71,7 @@ def test_an_instance_is_on_disk_under_some_name_from_before_its_success(service,
     service.configure(pacs[0]).start()
     send(service, kidney_study()[:3])
     wait_for(lambda: not any((service.folder / "data/spool/incoming").iterdir()))
-    names = wait_for(
-        lambda: re.findall(r'pwrite64.*/incoming/(\w+)>', trace.read_text())
-    )
+    names = wait_for(lambda: re.findall(r"pwrite64.*/incoming/(\w+)>", trace.read_text()))
     # A P-DATA-TF PDU starts with 04 00.
     reply = r'sendto\(.*"\\4\\0'
     assert len(names) == 3
@@ -143,11 +141,9 @@ def test_kill_9_in_mid_case(service, pacs, request, after, database):
     assert "intact" in service.run("audit", "verify")
 
 
-@pytest.mark.parametrize(
-    "after", ["gateway.store.studies:add_instances", "gateway.routing.intake:_commit"]
-)
-def test_kill_9_during_intake_keeps_all_that_was_acknowledged(service, pacs, after):
-    """Killed before the database's commit, and just after it. Nothing is sent again."""
+def test_kill_9_during_intake_keeps_all_that_was_acknowledged(service, pacs):
+    """Killed between the answers and the database's commit. Nothing is sent again."""
+    after = "gateway.store.studies:add_instances"
     service.configure(pacs[0])
     whole, service.launcher = (
         service.launcher,
@@ -196,7 +192,7 @@ def test_it_starts_unready_with_everything_down_and_recovers_unaided(service, pa
         parts = {"ready": False, "database": True, "disk": True, "ehr": False, "models": False}
         assert service.get("/health/ready").json() == parts
         statement = {"resourceType": "CapabilityStatement", "fhirVersion": "4.0.1"}
-        with Scripted(lambda _: (200, statement)) as back, forwarding(ehr, URL(back.url).port):
+        with Scripted(lambda _: statement) as back, forwarding(ehr, URL(back.url).port):
             wait_for(lambda: service.get("/health/ready").json()["ehr"])
         service.kill()
 

@@ -117,7 +117,7 @@ def test_pydicoms_ordinary_samples_pass_and_its_truncated_ones_do_not(ward):
             if all(map(dataset.get, UIDS)) and dataset.file_meta.get("TransferSyntaxUID"):
                 ordinary.append(path)
     cut = [path for path in ordinary if "truncated" in path.name]
-    ordinary = [path for path in ordinary if path not in cut and path.name != "badVR.dcm"]
+    ordinary = [path for path in ordinary if path not in cut]
     assert len(ordinary) > 100 and len(cut) == 2
     send_files(ward, ordinary)
     for path in cut:
@@ -219,10 +219,17 @@ def test_other_objects_in_a_study_are_accepted_and_left_unused(ward):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_uid_is_never_a_path(any_ward):
-    names = ["../../outside", str(any_ward.folder / "x")[:64], "..\\1", "1.2.03.é", "1.2\0.3", "9" * 99]
+    names = [
+        "../../outside",
+        str(any_ward.folder / "x")[:64],
+        "..\\1",
+        "1.2.03.é",
+        "1.2\0.3",
+        "9" * 99,
+    ]
     with gateway(any_ward) as port, Caller(port) as caller:
         caller.associate()
-        before = {path for path in any_ward.folder.rglob("*")}
+        before = set(any_ward.folder.rglob("*"))
         for name in names:
             image = variant(SOPInstanceUID=name, SeriesInstanceUID=name, StudyInstanceUID=name)
             assert caller.store(image, uid="../../outside").Status == 0
@@ -437,7 +444,7 @@ def test_no_cut_passes_for_a_whole_image_and_no_damage_does_more_than_refuse(war
 
 def test_pixels_that_cannot_be_decoded_stop_only_their_own_case(ward):
     broken, sound = kidney_study("P1"), kidney_study("P2")
-    broken[5].PixelData = broken[5].PixelData[:100]
+    broken[-1].PixelData = broken[-1].PixelData[:100]
     with gateway(ward.record(*kidney_record("P1"), *kidney_record("P2"))) as port:
         push(port, [*broken, *sound])
     assert [report.PatientID for report in ward.settle().reports()] == ["P2"]

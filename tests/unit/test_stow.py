@@ -113,8 +113,14 @@ def test_each_part_has_its_own_outcome(ward):
 def test_the_answer_is_in_the_form_that_the_sender_accepts(ward):
     with serving(ward) as client:
         replies = [
-            client.post("studies", content=multipart(FIRST, SECOND[:-2]), headers={"Accept": accept})
-            for accept in ("*/*", "application/dicom+json;q=0.5, application/dicom+xml", "text/html")
+            client.post(
+                "studies", content=multipart(FIRST, SECOND[:-2]), headers={"Accept": accept}
+            )
+            for accept in (
+                "*/*",
+                "application/dicom+json;q=0.5, application/dicom+xml",
+                "text/html",
+            )
         ]
     assert [reply.status_code for reply in replies] == [202, 202, 406]
     forms = [reply.headers["Content-Type"] for reply in replies[:2]]
@@ -149,7 +155,9 @@ def test_a_large_part_is_never_in_memory(ward):
         client.post("studies", content=multipart(SECOND)).raise_for_status()
         tracemalloc.start()
         try:
-            client.post("studies", content=iter([OPEN, head, *[block] * 64, CLOSE])).raise_for_status()
+            client.post(
+                "studies", content=iter([OPEN, head, *[block] * 64, CLOSE])
+            ).raise_for_status()
             assert tracemalloc.get_traced_memory()[1] < size / 4
         finally:
             tracemalloc.stop()
@@ -186,7 +194,9 @@ def test_parts_are_split_wherever_the_chunks_end(ward):
         return [p.keep() for p in parts(TYPE, chunks, ward.site.spool, **options)]
 
     for size in (1, 2, 7, 999):
-        assert [ward.site.spool.path(d).read_bytes() for d in split(multipart(*files), size)] == files
+        assert [
+            ward.site.spool.path(d).read_bytes() for d in split(multipart(*files), size)
+        ] == files
     with pytest.raises(ValueError, match="cut short"):
         split(OPEN + FIRST)
     with pytest.raises(Refused):
