@@ -1,15 +1,18 @@
 """A ward whose PACS is a real Orthanc, which has not been told to forward anything."""
 
+import json
 from contextlib import contextmanager
 
 from pynetdicom import AE, evt
 from sqlalchemy import select
 
 from gateway import service
+from gateway.demo.records import SYSTEM
 from gateway.dicom.archive import dimse
 from gateway.routing import completeness
 from gateway.settings import Peer
 from gateway.store.tables import AuditRecord, InstanceRow
+from tests.servers.oncogate import ROUTES
 from tests.servers.process import free_port
 from tests.ward import open_ward
 
@@ -87,3 +90,16 @@ def scripted_archive(find=None, get=None):
         )
     finally:
         entity.shutdown()
+
+
+def write_settings(folder, orthanc, way, routes=ROUTES, **changes):
+    """For the command line. It shares its data with a ward in the same folder."""
+    peer = peer_of(orthanc, way, **changes)
+    web = peer.pop("dicomweb")["url"]
+    (folder / "ehr").mkdir(exist_ok=True)
+    (path := folder / "oncogate.toml").write_text(
+        "[[dicom.peers]]\n"
+        + "".join(f"{key} = {json.dumps(value)}\n" for key, value in peer.items())
+        + f'dicomweb.url = "{web}"\n[ehr]\nfolder = "ehr"\npatient_id_system = "{SYSTEM}"\n{routes}'
+    )
+    return path

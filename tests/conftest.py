@@ -1,12 +1,15 @@
+from contextlib import ExitStack
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from gateway.cli.training import load_cohort
 from inference import recipe
+from tests.archives import open_ward_at
 from tests.command import Command
 from tests.servers import Medplum, Orthanc, Postgres, Triton
 from tests.servers.process import ROOT, free_port, in_ci, require
-from tests.ward import open_ward
+from tests.ward import kidney_record, open_ward
 
 TCGA = "tabular/tcga_clinical.csv"
 
@@ -87,6 +90,15 @@ def oncogate(capsys, monkeypatch):
 def ward(tmp_path, monkeypatch):
     with open_ward(tmp_path, monkeypatch) as opened:
         yield opened
+
+
+@pytest.fixture
+def at_pacs(pacs, tmp_path, monkeypatch):
+    """Opens a ward that has `pacs` as its peer, and a kidney patient's record."""
+    with ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(
+            open_ward_at(pacs, tmp_path, monkeypatch, *args, **options)
+        ).record(*kidney_record())
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

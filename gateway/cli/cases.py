@@ -72,7 +72,7 @@ def _state(case: dict[str, Any]) -> str:
     if case["state"] != "scored":
         return case["state"].replace("_", " ")
     return case["status"] + (
-        "" if case["released"] else "\nbackfill" if case["withheld"] else "\nshadow"
+        "" if case["released"] else "\nwithheld" if case["withheld"] else "\nshadow"
     )
 
 

@@ -9,7 +9,8 @@ from gateway import spreadsheets
 from gateway.errors import UsageError
 
 _HEADING = re.compile(r"acc(ession)?\.?_?(numbers?|num|no|nr|id|#)?\.?|accessions")
-_PATIENT = ("patient_id", "patientid", "mrn")
+_ID = "patient_id"
+_PATIENT = (_ID, "patientid", "mrn")
 # What a spreadsheet leaves of a long number.
 _ROUNDED = re.compile(r"\d[.,]\d+E\+\d+", re.IGNORECASE)
 
@@ -25,29 +26,34 @@ class Accession:
 
 def read(path: Path) -> list[Accession]:
     """A table with a column of them, or a text file with one to a line."""
-    table, column, shift = _table(path)
+    cells = spreadsheets.every_cell(path)
+    keys = set(map(spreadsheets.key, cells))
+    # A title above the table may look like a heading too.
+    headings = sorted(filter(_HEADING.fullmatch, keys), key=lambda k: (k == "accessions", k))
+    numbers = _column(path, headings[0]) if headings else _lines(path, cells)
+    named = [name for name in _PATIENT if name in keys and headings]
+    patients = _column(path, named[0]) if named else {}
     found: dict[tuple[str, str | None], Accession] = {}
-    for row in (row for row in table.rows if column in row.cells):
-        number, line = row.cells[column], row.line - shift
+    for line, number in numbers.items():
         if _ROUNDED.fullmatch(number):
             problem = "a spreadsheet has rounded it; format the column as text, and export again"
             raise UsageError(f"{path}, line {line}: {number!r}: {problem}")
-        patient = next((row.cells[name] for name in _PATIENT if name in row.cells), None)
-        found.setdefault((number, patient), Accession(number, patient, line))
+        found.setdefault((number, patients.get(line)), Accession(number, patients.get(line), line))
     if not found:
         raise UsageError(f"{path} has no accession numbers")
     return list(found.values())
 
 
-def _table(path: Path) -> tuple[spreadsheets.Table, str, int]:
-    """With the column, and by how much the table's lines are ahead of the file's."""
-    cells = spreadsheets.every_cell(path)
-    headings = {key for cell in cells if _HEADING.fullmatch(key := spreadsheets.key(cell))}
-    # A title above the table may look like a heading too, but is seldom the longer one.
-    for heading in sorted(headings, key=lambda key: (key == "accessions", -len(key), key))[:1]:
-        return spreadsheets.read_file(path, [heading]), heading, 0
+def _column(path: Path, heading: str) -> dict[int, str]:
+    """By line. It is read as the ID column, where nothing is taken for a number or a date."""
+    renamed = {"another_id": _ID, _ID: heading}
+    table = spreadsheets.read_file(path, [_ID], renamed)
+    return {row.line: row.cells[_ID] for row in table.rows if _ID in row.cells}
+
+
+def _lines(path: Path, cells: set[str]) -> dict[int, str]:
     if not any(re.search(r"[,;\t|]", cell) for cell in cells):
         with suppress(UnicodeDecodeError):
-            content = f"accession\n{path.read_bytes().decode('utf-8-sig')}".encode()
-            return spreadsheets.read(str(path), content, ["accession"]), "accession", 1
+            lines = enumerate(map(str.strip, path.read_text("utf-8-sig").splitlines()), 1)
+            return {line: text.strip('"') for line, text in lines if text}
     raise UsageError(f"{path}: no column is headed accession or accession number")

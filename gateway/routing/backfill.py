@@ -110,7 +110,7 @@ class Backfill:
         states = select(Retrieval.state, func.count()).filter_by(batch=self.id)
         errors = select(Retrieval.error).filter_by(batch=self.id, state=PENDING)
         with self.site.database.read() as session:
-            counts = dict(session.execute(states.group_by(Retrieval.state)).tuples().all())
+            counts = dict(session.execute(states.group_by(Retrieval.state)).all())
             errors = errors.where(Retrieval.error.is_not(None)).order_by(Retrieval.due_at.desc())
             return Counter(counts), session.scalar(errors.limit(1))
 

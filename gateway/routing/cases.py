@@ -1,6 +1,6 @@
 """The join step: brings a patient's cases in line with what is now known."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
@@ -14,6 +14,7 @@ from gateway.routing import fetching, gathering, overrides, revisions, shortfall
 from gateway.routing.deciding import Scorable, Unscorable, decide
 from gateway.routing.gathering import Gathered, Holdings
 from gateway.routing.join import Candidate
+from gateway.routing.listings import Gap
 from gateway.settings import Route
 from gateway.site import Site
 from gateway.store import audit
@@ -60,10 +61,10 @@ def join(site: Site, watch_id: str) -> list[str]:
         if asked := _withdraw_as_asked(session, watch):
             watch.wake()
             return asked
-    route = site.settings.route(watch.route)
+    route, gaps = site.settings.route(watch.route), {}
     try:
         held = gathering.holdings(site, watch)
-        expected = shortfalls.expected(site, watch_id, held.gaps)
+        expected = shortfalls.expected(site, watch_id, gaps := held.gaps)
         if held.arriving or expected or route is None:
             return _without_record(site, watch_id, None)
         gathered, verdicts = _weigh(site, route, held, watch)
@@ -73,7 +74,7 @@ def join(site: Site, watch_id: str) -> list[str]:
         metrics.OUTAGES.labels(system).inc()
         log.warning(f"{system}.unavailable", watch=watch_id, cause=str(error))
         postpone(site, watch_id, str(error), getattr(error, "retry_after_s", 0))
-        return _without_record(site, watch_id, None)
+        return _without_record(site, watch_id, None, gaps)
     except Exception as error:
         log.error("join.failed", watch=watch_id, **failure(error))
         postpone(site, watch_id, f"internal error ({type(error).__name__})")
@@ -325,7 +326,9 @@ def _withdraw_as_asked(session: Session, watch: Watch) -> list[str]:
     return [draft.id for case, refusal in fresh for draft in refuse(session, case, refusal)]
 
 
-def _without_record(site: Site, watch_id: str, otherwise: Refusal | None) -> list[str]:
+def _without_record(
+    site: Site, watch_id: str, otherwise: Refusal | None, gaps: Mapping[str, Gap] | None = None
+) -> list[str]:
     """What can be decided with no EHR: the withdrawal of a moved study must not wait for one."""
     drafts = []
     with site.database.write() as session:
@@ -333,7 +336,8 @@ def _without_record(site: Site, watch_id: str, otherwise: Refusal | None) -> lis
             old = revisions.standing(case)
             studies = {revisions.anchor_study(old), *revisions.slide_studies(old)} if old else ()
             moved = any(s and not _still_there(session, s, case.watch.patient) for s in studies)
-            refusal = _withdrawal(case) or (Withdrawn(MOVED) if moved else otherwise)
+            short = shortfalls.unweighed(case, old, gaps) if old and gaps else None
+            refusal = _withdrawal(case) or (Withdrawn(MOVED) if moved else short or otherwise)
             drafts += refuse(session, case, refusal) if refusal else []
         return [draft.id for draft in drafts]
 

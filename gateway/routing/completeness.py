@@ -102,7 +102,7 @@ def _compare(site: Site, before: Listing, scheduled: bool) -> None:
 def _ask(site: Site, peer: Peer, study: str, series: set[str]) -> list[archive.Series]:
     with archive.querying(site.settings.dicom.ae_title, peer, TIMEOUT_S) as catalogue:
         listed = {uid: match for uid, match in catalogue.series(study).items() if uid in series}
-        answer = catalogue.contents(study, listed)
+        answer = catalogue.contents(study, listed, classes=False)
     site.silent.pop(peer.name, None)
     return answer
 
@@ -164,7 +164,9 @@ def _take_answer(listing: Listing, answer: list[archive.Series], held: Receipts)
 
 def _next(listing: Listing) -> datetime | None:
     received = listing.study.received_at
-    later = [received + wait for wait in RECHECKS if received + wait > now()]
+    # What was fetched had long been at rest.
+    waits = () if listing.study.roles else RECHECKS
+    later = [received + wait for wait in waits if received + wait > now()]
     if listing.lacking and now() < received + PURSUE_FOR:
         later.append(now() + RECHECKS[-1])
     return min(later, default=None)

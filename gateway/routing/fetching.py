@@ -20,7 +20,7 @@ from gateway.logs import failure, log
 from gateway.routing import answers, rules
 from gateway.routing.deciding import Scorable, Unscorable, WaitEnded
 from gateway.routing.join import Candidate
-from gateway.routing.listings import FAILED, PENDING, RUNNING, TRIES_REFUSED
+from gateway.routing.listings import DONE, FAILED, PENDING, RUNNING, TRIES_REFUSED
 from gateway.routing.roles import BACKFILL, PRIOR
 from gateway.settings import Route
 from gateway.site import Site, slide_inputs
@@ -29,6 +29,7 @@ from gateway.store.tables import Retrieval, StudyRow, Watch, now
 from inference.errors import Waiting
 from inference.values import Value
 
+KINDS = ("priors", "slides")
 # A case from the record may be anchored on its diagnosis, and the staging scan comes after that.
 STAGING = timedelta(days=90)
 RETRY = timedelta(minutes=1)
@@ -63,6 +64,15 @@ class Progress:
             session.scalars(select(Retrieval).filter_by(batch=watch.id)).all(),
         )
 
+    def is_settled(self, kind: str) -> bool:
+        """A scan gets no new priors, but slides, and a case's first scan, may yet come."""
+        search = self.searches[kind]
+        open_ = any(
+            row.purpose == kind and row.state != DONE and not row.of_another_patient
+            for row in self.retrievals
+        )
+        return kind == "priors" and search.answered and not search.unscanned and not open_
+
     def underway(self, live: bool) -> str | None:
         """What a case is waiting for. A live one waits for nothing that a backfill set off."""
         steps = [
@@ -92,22 +102,23 @@ class Progress:
     ) -> "Progress":
         """With the searches that these cases need. Each comes with whether it is live."""
         searches = {}
-        fetched = {f"study:{row.study_uid}" for row in self.retrievals}
-        for kind in ("priors", "slides"):
-            needy = [
-                (candidate, live)
-                for candidate, decision, live in cases
-                if getattr(route.fetch, kind)
-                and candidate.key not in fetched
-                and needs(decision, kind)
-            ]
-            if days := sorted({candidate.day for candidate, _ in needy if candidate.day}):
+        fetched = {row.study_uid for row in self.retrievals if row.purpose == "priors"}
+        for kind in (kind for kind in KINDS if getattr(route.fetch, kind)):
+            needy = [(c, live) for c, decision, live in cases if c.day and needs(decision, kind)]
+            old, days = self.searches.get(kind), set[date]()
+            for candidate, _ in needy:
+                # A prior that becomes an anchor does not take the look-back further back.
+                prior = kind == "priors" and candidate.study and candidate.study.uid in fetched
+                days |= (
+                    set(old.days if old else ()) if prior else set(filter(None, [candidate.day]))
+                )
+            if days:
                 search = Search(
-                    days=tuple(days),
+                    days=tuple(sorted(days)),
                     unscanned=any(not (c.study and c.study.images) for c, _ in needy),
                     live=any(live for _, live in needy),
                 )
-                if (old := self.searches.get(kind)) and old.covers(search):
+                if old and old.covers(search):
                     search = search.model_copy(update=old.model_dump(include={"answered", "error"}))
                 searches[kind] = search
         return Progress(searches, self.retrievals)
@@ -133,48 +144,48 @@ def search(site: Site, watch_id: str) -> None:
         before = session.get_one(Watch, watch_id)
         progress = Progress.of(session, before)
     route = site.settings.route(before.route)
-    outcomes: dict[str, list[archive.Listed] | str] = {}
-    for kind, wanted in progress.searches.items():
-        try:
-            on = route and getattr(route.fetch, kind)
-            outcomes[kind] = _choose(site, route, before, kind, wanted) if route and on else []
-        except Exception as error:
-            known = isinstance(error, Outage)
-            outcomes[kind] = str(error) if known else f"internal error ({type(error).__name__})"
-            log.warning(
-                "archive.unavailable", watch=watch_id, cause=outcomes[kind], **failure(error)
-            )
-            metrics.OUTAGES.labels("archive").inc()
+    outcomes = {
+        kind: _outcome(site, route, before, kind, wanted)
+        for kind, wanted in progress.searches.items()
+        if route and getattr(route.fetch, kind) and not progress.is_settled(kind)
+    }
     with site.database.write() as session:
         watch = session.get_one(Watch, watch_id)
         if watch.searches != before.searches:
             return
-        searches = {}
-        for kind, outcome in outcomes.items():
-            fault, old = outcome if isinstance(outcome, str) else None, progress.searches[kind]
-            searches[kind] = old.model_copy(update={"answered": not fault, "error": fault})
-            found = [] if isinstance(outcome, str) else outcome
-            for study in found if route else ():
-                assert route
-                _ask_for(session, route, watch, kind, old, study.uid)
+        watch.search_at, searches = None, dict(progress.searches)
+        for kind, (uids, fault) in outcomes.items():
+            assert route
+            searches[kind] = searches[kind].model_copy(
+                update={"answered": not fault, "error": fault}
+            )
+            for uid in uids:
+                _ask_for(session, route, watch, kind, searches[kind], uid)
+            action = "search_failed" if fault else "search"
             audit.record(
-                session,
-                "search_failed" if fault else "search",
-                watch.id,
-                patient=watch.patient_id,
-                kind=kind,
-                chosen=len(found),
+                session, action, watch.id, patient=watch.patient_id, kind=kind, chosen=len(uids)
             )
-        watch.searches = {kind: s.model_dump(mode="json") for kind, s in searches.items()}
-        watch.search_at = None
-        if route and searches and watch.until > now():
-            failed = any(s.error for s in searches.values())
-            watch.search_at = now() + (
-                min(RETRY, route.fetch.every) if failed else route.fetch.every
-            )
+            if watch.until > now():
+                again = now() + (min(RETRY, route.fetch.every) if fault else route.fetch.every)
+                watch.search_at = min(again, watch.search_at or again)
         if searches != progress.searches:
+            watch.searches = {kind: s.model_dump(mode="json") for kind, s in searches.items()}
             watch.wake()
     site.nudge()
+
+
+def _outcome(
+    site: Site, route: Route, watch: Watch, kind: str, wanted: Search
+) -> tuple[list[str], str | None]:
+    try:
+        return [study.uid for study in _choose(site, route, watch, kind, wanted)], None
+    except Outage as outage:
+        metrics.OUTAGES.labels("archive").inc()
+        log.warning("archive.unavailable", watch=watch.id, cause=str(outage))
+        return [], str(outage)
+    except Exception as error:
+        log.error("search.crashed", watch=watch.id, **failure(error))
+        return [], f"internal error ({type(error).__name__})"
 
 
 def _choose(
@@ -186,9 +197,6 @@ def _choose(
     with site.database.read() as session:
         earlier = session.scalars(select(Retrieval).filter_by(batch=watch.id, purpose=kind)).all()
     known = {row.study_uid: row for row in earlier}
-    complete = wanted.answered and kind == "priors" and not wanted.unscanned
-    if complete and not any(row.state == FAILED for row in earlier):
-        return []
     back = getattr(route.fetch, kind)
     ahead = back if kind == "slides" else STAGING if wanted.unscanned else timedelta(0)
     span = (max(wanted.days[0], date(1900, 1, 1) + back) - back, wanted.days[-1] + ahead)

@@ -61,6 +61,8 @@ class Jobs:
         DBOS.destroy(destroy_registry=True, workflow_completion_timeout_sec=10)
 
     def start(self, workflow: Workflow, key: str) -> None:
+        if key in self._running[workflow]:
+            return
         with SetEnqueueOptions(deduplication_id=key, duplication_policy="return-existing"):
             self._queues[workflow].enqueue(self._durable[workflow], key)
         DBOS.wake_queue(workflow.__name__)

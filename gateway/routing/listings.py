@@ -79,6 +79,7 @@ class Gap:
 
     series: frozenset[str]
     reason: str
+    since: datetime
     until: datetime | None
 
 
@@ -149,11 +150,12 @@ def gaps(listings: Sequence[Listing]) -> dict[str, Gap]:
         reason = f"awaiting {share} instances that {listing.peer} lists in series {series}"
         if others := len(listing.lacking) - 1:
             reason += f", and part of {others} more series"
-        until = (listing.lacking_at or now()) + PATIENCE
+        since = listing.lacking_at or now()
         other = found.get(listing.study.uid)
         found[listing.study.uid] = Gap(
             frozenset({*listing.lacking, *(other.series if other else ())}),
             f"{reason}: {listing.fault}" if listing.fault else reason,
-            until if until > now() and not listing.fault else None,
+            since,
+            since + PATIENCE if since + PATIENCE > now() and not listing.fault else None,
         )
     return found

@@ -1,6 +1,7 @@
 """The fetch step: one study, or what is lacking of it, from an archive into intake."""
 
 import time
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 
@@ -73,12 +74,13 @@ def _requests(site: Site, peer: Peer, row: Retrieval) -> list[Request] | None:
         ):
             return None
         asked = {uid: match for uid, match in series.items() if uid in (row.series or series)}
-        contents = catalogue.contents(row.study_uid, asked)
+        contents = catalogue.contents(row.study_uid, asked, peer.retrieve_with == "c-get")
     if not {one.uid for one in contents if one.count}.issuperset(row.series):
         raise NotRetrieved(f"{peer.name} no longer lists the series")
     held = _receipts(site, row)
     requests = (one.request(row.study_uid, held.series.get(one.uid, ())) for one in contents)
-    return [request for request in requests if request]
+    unnamed = {uid for uid, match in asked.items() if not (row.series or match.get("Manufacturer"))}
+    return [replace(r, maybe_ours=r.series in unnamed) for r in requests if r]
 
 
 def _retrieve(site: Site, peer: Peer, row: Retrieval, requests: list[Request]) -> None:
@@ -98,14 +100,15 @@ def _retrieve(site: Site, peer: Peer, row: Retrieval, requests: list[Request]) -
         time.sleep(0.25)
         last, held = held.last(), _receipts(site, row)
         idle_since = time.monotonic() if held.last() > last else idle_since
-    # A series of a whole study may be one of our own results, which intake does not keep.
-    if not held.rows or (row.series and not all(_came(r, before, held) for r in requests)):
+    if not held.rows or not all(r.maybe_ours or _came(r, before, held) for r in requests):
         raise NotRetrieved(f"{peer.name} reported success, but did not send it all")
 
 
 def _came(request: Request, before: Receipts, after: Receipts) -> bool:
     was, here = (held.series.get(request.series, set()) for held in (before, after))
-    return here > was and here.issuperset(request.instances)
+    if request.instances:
+        return here.issuperset(request.instances)
+    return here > was or len(here) >= max(request.expected, 1)
 
 
 def _receipts(site: Site, row: Retrieval) -> Receipts:

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 from sqlalchemy import select
 
+from gateway.routing import revisions
 from gateway.routing.deciding import Scorable, Unscorable
 from gateway.routing.join import Candidate
 from gateway.routing.listings import Gap
 from gateway.site import Site
-from gateway.store.tables import Case, Watch
+from gateway.store.tables import Case, Revision, Watch
 from inference.errors import NotScored, Waiting
 from inference.values import Evidence, Mark, Outline
 
@@ -24,6 +25,14 @@ def expected(site: Site, watch_id: str, gaps: Mapping[str, Gap]) -> bool:
                 (gaps[uid].reason for uid in case.studies if uid in gaps), case.reason
             )
     return True
+
+
+def unweighed(case: Case, result: Revision, gaps: Mapping[str, Gap]) -> Waiting | None:
+    """With no join to say what a result rests on, any new gap in its studies counts against it."""
+    uids = {revisions.anchor_study(result), *revisions.slide_studies(result)}
+    read_at = case.watch.read_at or result.created_at
+    new = (gap for uid, gap in gaps.items() if uid in uids and gap.since > read_at)
+    return next((Waiting(gap.reason) for gap in new), None)
 
 
 def whole(

@@ -150,7 +150,7 @@ class Retrieval(Base):
     """A study, or some `series` of it, to fetch for a `batch`: a listing, watch or backfill."""
 
     __tablename__ = "retrievals"
-    __table_args__ = (UniqueConstraint("batch", "study_uid"),)
+    __table_args__ = (UniqueConstraint("batch", "study_uid"), Index(None, "purpose", "due_at"))
 
     id: Mapped[Opaque]
     batch: Mapped[str]
@@ -171,7 +171,7 @@ class Retrieval(Base):
     # What arrives after that audit record, and until this time, may be the answer to it.
     moved_after: Mapped[int | None]
     open_until: Mapped[datetime | None]
-    due_at: Mapped[Due]
+    due_at: Mapped[datetime | None]
 
 
 class Watch(Base):

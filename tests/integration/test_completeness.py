@@ -2,25 +2,16 @@
 
 import random
 import socket
-from contextlib import ExitStack
 from copy import deepcopy
 
 import pytest
 
 from gateway.dicom import archive
 from gateway.routing import completeness, results
-from tests.archives import WAYS, audited, forward, held, open_ward_at, uids
+from tests.archives import WAYS, audited, forward, held, uids
 from tests.ward import kidney_record, kidney_study
 
 NO_RETRIEVAL = {"retrieve_with": "none"}
-
-
-@pytest.fixture
-def at_pacs(pacs, tmp_path, monkeypatch):
-    with ExitStack() as stack:
-        yield lambda *args, **options: stack.enter_context(
-            open_ward_at(pacs, tmp_path, monkeypatch, *args, **options)
-        ).record(*kidney_record())
 
 
 @pytest.fixture
@@ -126,6 +117,15 @@ def test_no_result_stands_on_a_series_that_was_agreed_too_early(pacs, at_pacs, p
     ward.pass_time(seconds=31).settle().pass_time(seconds=6).settle()
     assert statuses(ward) == expected and len(ward.reports()) == len(expected)
     assert (held(ward) == uids(study)) == (ward.case["state"] == "scored")
+
+
+def test_half_a_series_is_withdrawn_even_while_the_ehr_is_down(pacs, at_pacs):
+    study = kidney_study()
+    pacs.upload(*study[2:])
+    ward = forward(at_pacs(peer=NO_RETRIEVAL), study[2:]).settle()
+    pacs.upload(*study[:2])
+    (ward.folder / "ehr/half.json").write_text("{")
+    assert ward.pass_time(seconds=31).settle().case["status"] == "entered-in-error"
 
 
 def test_a_pacs_that_forwards_as_it_receives_is_given_the_quiet_period(pacs, at_pacs):

@@ -152,6 +152,9 @@ def test_score_gives_the_same_uids_again_and_leaves_no_stale_result(score, tmp_p
             "result.json",
             "risk-assessments.json",
             "sr.dcm",
+            "summary-image.dcm",
+            "summary-pdf.dcm",
+            "summary.pdf",
         ]
         uids.add(dcmread(tmp_path / "out/sr.dcm").SOPInstanceUID)
     assert len(uids) == 1
@@ -160,7 +163,11 @@ def test_score_gives_the_same_uids_again_and_leaves_no_stale_result(score, tmp_p
 
 
 def test_score_takes_a_record_alone_but_not_a_study_alone(score):
-    assert score([], [*kidney_record(), staged()])[1] == ["result.json", "risk-assessments.json"]
+    assert score([], [*kidney_record(), staged()])[1] == [
+        "result.json",
+        "risk-assessments.json",
+        "summary.pdf",
+    ]
     assert "one patient, not 2" in score([], kidney_record() + kidney_record("P2"), code=2)[0]
     assert "needs the patient's record" in score(kidney_study(), [], code=3)[0]
 

@@ -121,18 +121,23 @@ class Catalogue:
             and text(match, "StudyInstanceUID") in ("", study)
         }
 
-    def contents(self, study: str, series: Mapping[str, Dataset]) -> list[Series]:
-        """The instances of each of these series, which are as `series` gave them."""
+    def contents(
+        self, study: str, series: Mapping[str, Dataset], classes: bool = True
+    ) -> list[Series]:
+        """The instances of each of these series, which are as `series` gave them.
+
+        An archive may have to open each file to name its class.
+        """
         return [
-            self._instances(study, uid, text(match, "NumberOfSeriesRelatedInstances"))
+            self._instances(study, uid, text(match, "NumberOfSeriesRelatedInstances"), classes)
             for uid, match in series.items()
         ]
 
-    def _instances(self, study: str, series: str, stated: str) -> Series:
+    def _instances(self, study: str, series: str, stated: str, classes: bool) -> Series:
         count = int(stated) if stated.isdecimal() else 0
         if not _UID.fullmatch(series):
             return Series(series, partial=True)
-        keys = dict.fromkeys(RETURN_KEYS["IMAGE"], "")
+        keys = dict.fromkeys(RETURN_KEYS["IMAGE"] if classes else ["SOPInstanceUID"], "")
         keys |= {"StudyInstanceUID": study, "SeriesInstanceUID": series}
         found = {}
         try:

@@ -80,7 +80,7 @@ class Receiver(DIMSEServiceProvider):
     def get_msg(self, block: bool = False) -> Any:
         """The time-out is for silence, and not for a whole instance.
 
-        Only the reactor asks without blocking, and it must not take the caller's answers.
+        As in `leave_answers_to_the_caller`, the reactor, which alone does not block, gets nothing.
         """
         while block:
             heard = self._heard

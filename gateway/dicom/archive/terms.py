@@ -36,6 +36,8 @@ class Request:
     instances: tuple[str, ...] = ()
     classes: frozenset[str] = frozenset()
     expected: int = 0
+    # The archive names no maker, so it may be a result of ours, which intake does not keep.
+    maybe_ours: bool = False
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,9 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name=op.f("pk_retrievals")),
         sa.UniqueConstraint("batch", "study_uid", name=op.f("uq_retrievals_batch_study_uid")),
     )
-    op.create_index(op.f("ix_retrievals_due_at"), "retrievals", ["due_at"], unique=False)
+    op.create_index(
+        op.f("ix_retrievals_purpose_due_at"), "retrievals", ["purpose", "due_at"], unique=False
+    )
     op.create_index(op.f("ix_retrievals_state"), "retrievals", ["state"], unique=False)
     op.create_index(op.f("ix_retrievals_study_uid"), "retrievals", ["study_uid"], unique=False)
     op.create_table(

@@ -1,0 +1,198 @@
+"""Old studies from a real Orthanc: the same cases as live ones, and nothing sent."""
+
+from datetime import date
+
+import pytest
+
+from gateway.dicom import archive, commands
+from gateway.errors import Outage
+from gateway.routing import backfill, lesions, workflow
+from gateway.routing.accessions import Accession
+from tests.archives import audited, forward, held, uids
+from tests.servers import Orthanc
+from tests.servers.oncogate import OncoGate
+from tests.servers.process import wait_for
+from tests.unit.test_routing import SURGERY
+from tests.ward import KIDNEY_ROUTE, LEFT, RIGHT, Ward, kidney_record, kidney_study, staged
+
+MARCH = (date(2020, 3, 9), date(2020, 3, 11))
+USER = "user:test"
+
+
+def queued(ward, days=MARCH, accessions=(), routes=(), deliver=False):
+    site = ward.site
+    chosen = backfill.routes_for(site, routes, deliver)
+    named = [Accession(number) for number in accessions]
+    job = backfill.Backfill(
+        site, backfill.peer_for(site, None), chosen, None if named else days, named, deliver
+    )
+    job.start(job.find(USER)[0], USER)
+    return job
+
+
+def backfilled(ward, **options):
+    queued(ward, **options)
+    return ward.settle()
+
+
+def outward(ward):
+    return [dataset.SOPInstanceUID for _, dataset in ward.sent], ward.assessments()
+
+
+def test_backfilled_studies_make_the_cases_that_live_ones_do_and_none_goes_out(
+    pacs, at_pacs, tmp_path
+):
+    studies = [
+        kidney_study(day="2020-01-12", tumours=((RIGHT, 25),), AccessionNumber="A1"),
+        kidney_study(AccessionNumber="A2"),
+        kidney_study(day="2020-08-03", tumours=(), AccessionNumber="A3"),
+    ]
+    head = kidney_study(BodyPartExamined="HEAD", AccessionNumber="A4")[:1]
+    pacs.upload(*head, *(dataset for study in studies for dataset in study))
+    ward, live = at_pacs("c-move").record(SURGERY), Ward(tmp_path / "live")
+    job = queued(ward, accessions=["A3", "A4", "A2", "A1"])
+    ward.settle()
+    assert job.progress()[0] == {"done": 3, "skipped": 1} and held(ward) == uids(*studies)
+    assert job.cases() == {"scored": 1, "not_scored": 1}
+
+    # Late evidence, an operator and the end of the watch's checks all leave it where it is.
+    ward.record(staged()).settle().operator.retry(ward.cases()[0]["id"], "again")
+    ward.pass_time(days=2).settle()
+    assert outward(ward) == ([], []) and ward.cases()[0]["revision"] > 1
+
+    live.record(*kidney_record(), SURGERY, staged())
+    for study in studies:
+        live.receive(study).settle()
+    for theirs, ours in zip(live.cases(), ward.cases(), strict=True):
+        keys = ("anchor", "studies", "state", "reason", "summary")
+        assert [theirs[key] for key in keys] == [ours[key] for key in keys]
+    live.close()
+
+
+def test_a_move_that_does_not_say_whose_it_is_is_still_no_live_work(pacs, at_pacs, monkeypatch):
+    read = commands.decode
+    monkeypatch.setattr(commands, "decode", lambda *a: read(*a)._replace(originator=""))
+    study = kidney_study()
+    pacs.upload(*study[:-1])
+    ward = backfilled(at_pacs("c-move"))
+    pacs.upload(study[-1])
+    forward(ward.pass_time(hours=2), study[-1:]).settle()
+    assert ward.case["state"] == "scored" and outward(ward) == ([], [])
+
+
+@pytest.mark.parametrize("how", ["asked", "forwarded", "later scan"])
+def test_a_backfilled_case_goes_out_once_it_is_asked_for_or_live(pacs, at_pacs, how):
+    study, later = kidney_study(), kidney_study(day="2020-03-20")
+    pacs.upload(*study, *later)
+    ward = backfilled(at_pacs("c-move"))
+    case = ward.case["id"]
+    if how == "asked":
+        backfilled(ward, deliver=True)
+    else:
+        forward(ward, study if how == "forwarded" else later).settle()
+    assert len(ward.reports()) == 1 and ward.case["id"] == case
+    assert [assessment["status"] for assessment in ward.assessments()] == ["preliminary"]
+
+
+def test_a_backfill_neither_changes_nor_hides_a_live_result(pacs, at_pacs, monkeypatch):
+    study = kidney_study(day="2020-03-09")
+    later = kidney_study(tumours=((RIGHT, 45), (LEFT, 25)))
+    pacs.upload(*study, *later)
+    ward = forward(at_pacs(), study).settle()
+    before = outward(ward)
+    right, left = backfilled(ward).cases()
+    assert outward(ward) == before and len(audited(ward, "receive")) == len(study + later)
+    assert right["backfilled"] == [later[0].StudyInstanceUID] and not right["withheld"]
+    assert left["anchor"] == "kidney:left" and "both kidneys have a tumour" in left["reason"]
+
+    find, bad = lesions.find, later[0].StudyInstanceUID
+    monkeypatch.setattr(lesions, "find", lambda s, *a: 1 / 0 if s.uid == bad else find(s, *a))
+    assert outward(ward.settle()) == before and ward.cases()[-1]["state"] == "failed"
+
+    ward.record(staged()).settle()
+    assert [assessment["status"] for assessment in ward.assessments()] == ["final"]
+
+
+def test_a_new_route_is_backfilled_on_studies_that_are_here_without_sending(pacs, at_pacs):
+    pacs.upload(*(study := kidney_study()))
+    ward = forward(at_pacs(routes=[]), study).settle()
+    ward.restart(routes=[KIDNEY_ROUTE, KIDNEY_ROUTE | {"name": "other"}])
+    backfilled(ward, routes=["kidney"])
+    assert (ward.case["route"], ward.case["state"]) == ("kidney", "scored")
+    assert outward(ward) == ([], []) and len(audited(ward, "receive")) == len(study)
+
+
+def test_live_work_goes_first_and_an_interrupted_backfill_resumes(pacs, at_pacs, monkeypatch):
+    old = [kidney_study(who, tumours=())[:2] for who in ("P2", "P3")]
+    live = kidney_study(day="2020-03-20")
+    pacs.upload(*live, *old[0], *old[1])
+    ward = at_pacs()
+    job, started, start = queued(ward), [], ward.start
+    ward.receive(live).pass_time(hours=1)
+
+    def pausing(work, key):
+        started.append(work)
+        start(work, key)
+        if work is workflow.fetch:
+            job.pause(USER)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ward, "start", pausing)
+        ward.settle()
+    assert started.index(workflow.deliver) < started.index(workflow.fetch)
+    assert job.progress()[0] == {"done": 1, "pending": 1}
+
+    def down(*_):
+        raise Outage("pacs does not answer")
+
+    queued(ward)
+    with monkeypatch.context() as patch:
+        patch.setattr(archive, "querying", down)
+        for _ in range(15):
+            ward.pass_time(minutes=6).settle(recheck=False)
+    assert job.progress() == ({"done": 1, "pending": 1}, "pacs does not answer")
+    ward.pass_time(minutes=6).settle()
+    assert job.progress()[0] == {"done": 2} and len(audited(ward, "receive")) == len(live) + 4
+
+
+def test_a_study_that_is_not_the_listed_patients_is_refused(pacs, at_pacs):
+    study = kidney_study()
+    pacs.upload(*study)
+    job = queued(ward := at_pacs("wado"))
+    pacs.clear()
+    for dataset in study:
+        dataset.PatientID = "P2"
+    pacs.upload(*study)
+    assert held(ward.settle()) == set()
+    assert job.failures() == [(study[0].StudyInstanceUID, "pacs gave instances of another patient")]
+
+
+def test_the_command_has_the_running_service_do_it(tmp_path, oncogate):
+    service, listed = OncoGate(tmp_path / "oncogate"), tmp_path / "list.csv"
+    listed.write_text("Export\n\nMRN;Accession Number\nP1;A1\nP1;007\n", "utf-8-sig")
+    with Orthanc(tmp_path / "orthanc", service.dicom_port, forwards=False) as pacs:
+        pacs.upload(*kidney_study(AccessionNumber="A1"))
+        Ward(service.folder).record(*kidney_record()).close()
+        command = ("backfill", "--config", service.configure(pacs.dicom_port).config)
+        days = ("--from", "2020-03-10", "--to", "10 March 2020")
+        assert "start `oncogate serve` first" in oncogate(*command, *days, code=2)
+        assert "A1" in oncogate(*command, *days, "--dry-run")
+        with service:
+            printed = oncogate(*command, "--accessions", listed, code=1)
+            assert "Not found: line 5, 007 of patient P1" in printed
+            assert "Cases: 1 scored" in printed and service.assessments() == []
+            assert "Fetched: 1." in oncogate(*command, *days, "--deliver")
+            assert len(wait_for(lambda: pacs.instances("SR"), 90, "the report")) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "give --from and --to, or --accessions"),
+        (["--from", "2020-01-01"], "give --to too"),
+        (["--from", "01/02/2020", "--to", "2020-03-01"], "--from: '01/02/2020' is ambiguous"),
+        (["--from", "2020-03-02", "--to", "2020-03-01"], "--from must lie between"),
+    ],
+)
+def test_unclear_dates_are_refused(oncogate, arguments, message):
+    assert message in oncogate("backfill", "--config", "none.toml", *arguments, code=2)
