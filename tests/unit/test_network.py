@@ -22,7 +22,6 @@ from tests.caller import (
     RELEASED,
     Caller,
     abort,
-    body,
     command,
     data_set,
     gateway,
@@ -31,12 +30,10 @@ from tests.caller import (
     spooled,
     stored,
 )
+from tests.instances import BODY, IMAGE, STORE
 from tests.pki import Authority
 from tests.servers.process import require, wait_for
-from tests.ward import PACS, Ward, encoded, kidney_study
-
-IMAGE = kidney_study()[0]
-BODY, STORE = body(IMAGE), pdu((1, 3, command()))
+from tests.ward import PACS, Ward, encoded
 
 
 @pytest.fixture(scope="module")
