@@ -185,7 +185,7 @@ def _gradient(dataset: Dataset, frame: int | None) -> str:
     """Empty for a trace image."""
     diffusion = group(dataset, frame, "MRDiffusionSequence")
     item = (diffusion.get("DiffusionGradientDirectionSequence") or [diffusion])[0]
-    direction = [round(float(x), 2) for x in values(item, "DiffusionGradientOrientation")]
+    direction = [round(part, 2) + 0.0 for part in item.get("DiffusionGradientOrientation") or ()]
     isotropic = text(diffusion, "DiffusionDirectionality") == "ISOTROPIC"
     return repr(direction) if any(direction) and not isotropic else ""
 

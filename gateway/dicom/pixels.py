@@ -1,7 +1,7 @@
 """Stored pixel values, one frame at a time. It is also pydicom's plugin for compressed frames."""
 
 import struct
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, BinaryIO
 
 import imagecodecs
@@ -170,25 +170,29 @@ def _decompressed(data: bytes, syntax: str, shape: tuple[int, int, int]) -> Arra
     """A decoder allocates whatever size a stream states, and may fill in what it lacks."""
     if _END not in data.rstrip(b"\0")[-16:]:
         raise Undecodable(_CUT_SHORT)
-    decoder: Callable[[bytes], Array]
     if syntax in _JPEG_2000:
         data = data[data.index(_CODESTREAM) :]
         right, bottom, left, top = struct.unpack_from(">4I", data, 8)
-        stated = (bottom - top, right - left, *struct.unpack_from(">H", data, 40))
-        decoder = imagecodecs.jpeg2k_decode
-    else:
-        stated = _jpeg_shape(data)
-        decoder = imagecodecs.jpegls_decode if syntax in _JPEG_LS else imagecodecs.jpeg8_decode
-    if stated != shape:
-        raise Undecodable("its compressed pixels are not of the size that it states")
-    return np.asarray(decoder(data))
-
-
-def _jpeg_shape(data: bytes) -> tuple[int, ...]:
+        _require_shape((bottom - top, right - left, *struct.unpack_from(">H", data, 40)), shape)
+        return imagecodecs.jpeg2k_decode(data)
     at = 2
     while data[at + 1] not in _FRAME_MARKERS:
         at += 1 if data[at + 1] == 0xFF else 2 + int.from_bytes(data[at + 2 : at + 4], "big")
-    return struct.unpack_from(">HHB", data, at + 5)
+    _require_shape(struct.unpack_from(">HHB", data, at + 5), shape)
+    if syntax in _JPEG_LS:
+        return imagecodecs.jpegls_decode(data)
+    frame = imagecodecs.jpeg8_decode(data)
+    # Where libjpeg runs out of data it gives mid-grey. If it did, more data changes the picture.
+    if frame.flat[-1] == 2 ** (data[at + 4] - 1):
+        longer = data[: data.rindex(_END)] + b"\x55" * 4096 + _END
+        if not np.array_equal(frame, imagecodecs.jpeg8_decode(longer)):
+            raise Undecodable(_CUT_SHORT)
+    return frame
+
+
+def _require_shape(stated: tuple[int, ...], shape: tuple[int, ...]) -> None:
+    if stated != shape:
+        raise Undecodable("its compressed pixels are not of the size that it states")
 
 
 def decode(dataset: Dataset, frame: int | None = None) -> Array:
