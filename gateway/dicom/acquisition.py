@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from pydicom import Dataset, dcmread
+from pydicom import Dataset
 
 from gateway.dicom.contrast import Contrast, contrast
 from gateway.dicom.headers import day, text, values
 from gateway.dicom.intensities import require_hounsfield
+from gateway.dicom.pixels import Image
 from gateway.dicom.slices import ENHANCED, MODALITIES, Slice, group, items
 from gateway.dicom.studies import Instance
 from inference.errors import NotScored
@@ -84,10 +85,10 @@ def acquisitions(instance: Instance) -> tuple[Acquisition, ...]:
 
 
 @lru_cache(maxsize=32_768)
-def _read(path: Path, _digest: str, sop_class: str) -> tuple[Acquisition, ...]:
+def _read(path: Path, digest: str, sop_class: str) -> tuple[Acquisition, ...]:
     with path.open("rb") as file:
         try:
-            dataset, modality = dcmread(file, stop_before_pixels=True), MODALITIES[sop_class]
+            dataset, modality = Image(file, digest).attributes, MODALITIES[sop_class]
             if sop_class not in ENHANCED:
                 return (_describe(dataset, None, modality),)
             frames = range(1, len(dataset.PerFrameFunctionalGroupsSequence) + 1)

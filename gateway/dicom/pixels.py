@@ -1,15 +1,18 @@
 """Stored pixel values, one frame at a time. It is also pydicom's plugin for compressed frames."""
 
 import struct
+import threading
 from collections.abc import Collection, Iterator
+from functools import cached_property
 from typing import Any, BinaryIO
 
 import imagecodecs
 import numpy as np
-from pydicom import Dataset, dcmread, uid
+from pydicom import Dataset, uid
 from pydicom.encaps import generate_frames
 from pydicom.pixels import get_decoder, pixel_array
 
+from gateway.dicom.frames import read_attributes
 from inference.geometry import Array
 from inference.windows import MAX_VOXELS
 
@@ -38,19 +41,39 @@ _CODESTREAM, _END = b"\xff\x4f\xff\x51", b"\xff\xd9"
 _FRAME_MARKERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
 _CUT_SHORT = "its pixel data is cut short"
 
+_REMEMBERED, _REMEMBERED_BYTES = 1024, 16 << 10
+_headers: dict[tuple[str, str], tuple[Dataset, int]] = {}
+_remembering = threading.Lock()
+
 
 class Undecodable(ValueError):
     """The message names the cause, and quotes nothing that could identify a patient."""
 
 
 class Image:
-    """An open file's attributes, and its frames if they are grey."""
+    """An open file's attributes, which must not be changed, and its frames if they are grey.
 
-    def __init__(self, file: BinaryIO) -> None:
-        self.attributes = dataset = dcmread(file, stop_before_pixels=True)
+    Parsing a slice's header takes longer than reading its pixels, so it is remembered by `digest`.
+    """
+
+    def __init__(self, file: BinaryIO, digest: str) -> None:
+        self._stream: Any = file
+        if known := _headers.get(key := (file.name, digest)):
+            self.attributes, self._start = known
+            return
+        self.attributes = read_attributes(file)
         # A deflated file is read from its inflated copy.
-        self._stream: Any = dataset.buffer or file
-        self._syntax = dataset.file_meta.TransferSyntaxUID
+        self._stream = getattr(self.attributes, "buffer", None) or file
+        self._start = self._stream.tell()
+        if self._stream is file and self._start <= _REMEMBERED_BYTES:
+            with _remembering:
+                _headers[key] = self.attributes, self._start
+                if len(_headers) > _REMEMBERED:
+                    del _headers[next(iter(_headers))]
+
+    @cached_property
+    def _syntax(self) -> uid.UID:
+        return self.attributes.file_meta.TransferSyntaxUID
 
     @property
     def is_grey(self) -> bool:
@@ -77,6 +100,7 @@ class Image:
     def _pixel_data(self) -> tuple[bytes, int]:
         """PS3.5 7.1: moves to the value, past any offset table, and gives its VR and length."""
         order = "<" if self._syntax.is_little_endian else ">"
+        self._stream.seek(self._start)
         # Some writers do not keep to the VR encoding that they declare.
         while len(head := self._stream.read(8)) == 8:
             group, element, length = struct.unpack(f"{order}HHI", head)

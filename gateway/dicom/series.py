@@ -128,7 +128,7 @@ def _read(instance: Instance, places: dict[int | None, list[int]], into: Array) 
     is_ct = MODALITIES.get(instance.header.sop_class) == "CT"
     with instance.path.open("rb") as file:
         try:
-            image, classic = Image(file), None in places
+            image, classic = Image(file, instance.digest), None in places
             if classic and int(image.attributes.get("NumberOfFrames") or 1) != 1:
                 raise Undecodable("it has several frames, and one position")
             for number, stored in image.frames([frame or 1 for frame in places]):

@@ -134,15 +134,14 @@ def _meaning(instance: Instance) -> tuple[object, ...]:
         return _slide_meaning(instance)
     with instance.path.open("rb") as file:
         try:
-            content = _content(file)
+            content = _content(file, Image(file, instance.digest))
         except Exception:
             return (instance.digest,)
     header = instance.header
     return header.sop_class, header.series_uid, header.frame_of_reference, header.plane, content
 
 
-def _content(file: BinaryIO) -> bytes:
-    image = Image(file)
+def _content(file: BinaryIO, image: Image) -> bytes:
     dataset = image.attributes
     order = ">" if dataset.original_encoding[1] is False else "<"
     described = [_canonical(dataset[key], order) for key in _MEANINGFUL if key in dataset]
@@ -219,13 +218,15 @@ def _linked_slide(entry: slide_files.Entry) -> Instance:
 
 def _read_file(path: Path) -> Instance | None:
     try:
+        # Hashing the content would read a whole archive to use a few of its files.
+        stat = path.stat()
+        stamp = repr((str(path.resolve()), stat.st_size, stat.st_mtime_ns))
+        digest = hashlib.sha256(stamp.encode()).hexdigest()
         with path.open("rb") as file:
-            dataset, stat = read_attributes(file), path.stat()
+            dataset = Image(file, digest).attributes
         if text(dataset.file_meta, "MediaStorageSOPClassUID") == MediaStorageDirectoryStorage:
             return None
-        # Hashing the content would read a whole archive to use a few of its files.
-        stamp = repr((str(path.resolve()), stat.st_size, stat.st_mtime_ns))
-        return Instance(read_header(dataset), path, hashlib.sha256(stamp.encode()).hexdigest())
+        return Instance(read_header(dataset), path, digest)
     except InvalidDicomError:
         return None
     except Exception as error:

@@ -139,7 +139,7 @@ def test_a_lossy_syntax_gives_what_dcmtk_decodes(tmp_path, syntax):
 def test_pydicoms_samples_decode_as_in_simpleitk(name):
     path = SAMPLES / name
     with path.open("rb") as file:
-        image = pixels.Image(file)
+        image = pixels.Image(file, name)
         ((_, stored),) = image.frames()
     expected = sitk.GetArrayFromImage(sitk.ReadImage(path))[0]
     rescaled = stored.astype(float) + float(image.attributes.get("RescaleIntercept", 0))

@@ -54,7 +54,7 @@ def assert_equal_to_simpleitks(folder):
     scan, read = opened(study_at(folder))
     expected, header = sitk.GetArrayFromImage(image), dcmread(files[0], stop_before_pixels=True)
     if "PixelPaddingValue" in header:
-        # SimpleITK rescales padding like tissue, to -3024 HU. It is no measurement, and we give air.
+        # SimpleITK rescales padding like tissue, to -3024 HU. We give air.
         assert header.PixelPaddingValue % 2**16 == -2000 % 2**16
         expected[expected == -2000 + header.RescaleIntercept] = -1024
     assert np.array_equal(read(scan.slices), expected)
@@ -128,7 +128,10 @@ def test_pydicoms_other_series_give_a_reason(name, reason):
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
-        ("mg-CBIS-DDSM-P_00820/LEFT_CC.dcm", "no CT, MR or ultrasound volume"),
+        *(
+            (f"mg-CBIS-DDSM-P_00820/{view}.dcm", "no CT, MR or ultrasound volume")
+            for view in ("LEFT_CC", "LEFT_MLO", "RIGHT_CC", "RIGHT_MLO")
+        ),
         ("single/ultrasound.dcm", "a 2D ultrasound image is no volume"),
     ],
 )
@@ -147,7 +150,7 @@ UPRIGHT = np.array([[0, 0, 1.25, -11], [0, 0.8, 0, 23], [2.5, 0, 0, -105], [0, 0
 
 
 def stored_as(order, flips):
-    """The body with its axes in this order and direction, and the affine that leaves it in place."""
+    """The body with its axes in this order and direction, and the affine that keeps its place."""
     to_upright = np.eye(4)[:, [*order, 3]]
     for axis in np.flatnonzero(flips):
         to_upright[order[axis], 3] = BODY.shape[order[axis]] - 1
