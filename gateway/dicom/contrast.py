@@ -24,8 +24,10 @@ _PHASE_TERMS: dict[str, Phase] = {
 }
 _AGENT = r"((iv|intravenous) )?(con|contrast|gad|gd|c|iv)"
 _WITHOUT = re.compile(
-    rf"\b((non?|pre|without|w ?o) ?{_AGENT}|nativ\w*|(un|non ?)enhanced|plain|pre|without|w ?o"
-    r"|ncct|nect)\b|\bc-(?!\w)(?! ?spine)|(?<!\w)-c\b"
+    rf"\b((non?|pre|without|w ?o) ?{_AGENT}|nativ\w*|(un|non ?)enhanced|plain|ncct|nect)\b"
+    # Alone, but not as in "pre op" or "w/o fat sat".
+    r"|\b(pre|without|w ?o)\b(?=$| (\d|(w|with|and|post)\b))"
+    r"|\bc-(?!\w)(?! ?spine)|(?<!\w)-c\b"
 )
 _WITH = re.compile(
     rf"\b((with|w|post) ?{_AGENT}|contrast|cect|gad|gadolinium)\b|\bc ?\+|\+ ?(c|gd)\b"
@@ -60,7 +62,7 @@ def contrast(dataset: Dataset, usage: Sequence[Dataset], delay_s: float | None) 
         says = {"YES" in administered and "PRE_CONTRAST" not in terms}
         named = {_PHASE_TERMS[term] for term in terms if term in _PHASE_TERMS} or named
     elif delay_s is not None and delay_s < 0:
-        says = {False}
+        says = {False} | _by_words(words, bool(named))
     else:
         says = _by_agent(dataset, _words(agent)) | _by_words(words, bool(named))
     given = says.pop() if len(says) == 1 else None

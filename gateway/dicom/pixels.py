@@ -10,13 +10,16 @@ import imagecodecs
 import numpy as np
 from pydicom import Dataset, uid
 from pydicom.encaps import generate_frames
+from pydicom.filereader import read_partial
 from pydicom.pixels import get_decoder, pixel_array
+from pydicom.tag import BaseTag
 
 from gateway.dicom.frames import read_attributes
+from gateway.dicom.headers import text
 from inference.geometry import Array
 from inference.windows import MAX_VOXELS
 
-MAX_FRAMES = 32_768
+MAX_FRAMES = 16_384
 MAX_FRAME_PIXELS = 8192 * 8192
 
 NATIVE = (
@@ -36,6 +39,7 @@ TRANSFER_SYNTAXES = (*NATIVE, uid.RLELossless, *_JPEG, *_JPEG_LS, *_JPEG_2000)
 DECODER_DEPENDENCIES = dict.fromkeys(
     (uid.JPEGLossless, uid.JPEGLosslessSV1, *_HTJ2K), ("imagecodecs",)
 )
+_PER_FRAME, _PIXELS = 0x52009230, range(0x7FE00008, 0x7FE00011)
 _CODESTREAM, _END = b"\xff\x4f\xff\x51", b"\xff\xd9"
 # ITU-T T.81 table B.1, and T.87 for JPEG-LS.
 _FRAME_MARKERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
@@ -50,6 +54,23 @@ class Undecodable(ValueError):
     """The message names the cause, and quotes nothing that could identify a patient."""
 
 
+def attributes_of(file: BinaryIO) -> Dataset:
+    """All before the pixels. Past `MAX_FRAMES`, that is without the list of frames."""
+    listed = False
+
+    def stop(tag: BaseTag, _vr: str | None, _length: int) -> bool:
+        nonlocal listed
+        listed = int(tag) == _PER_FRAME
+        return listed or int(tag) in _PIXELS
+
+    dataset = read_partial(file, stop)
+    count = text(dataset, "NumberOfFrames")
+    if not listed or (count.isdecimal() and int(count) > MAX_FRAMES):
+        return dataset
+    file.seek(0)
+    return read_attributes(file)
+
+
 class Image:
     """An open file's attributes, which must not be changed, and its frames if they are grey.
 
@@ -61,7 +82,7 @@ class Image:
         if known := _headers.get(key := (file.name, digest)):
             self.attributes, self._start = known
             return
-        self.attributes = read_attributes(file)
+        self.attributes = attributes_of(file)
         # A deflated file is read from its inflated copy.
         self._stream = getattr(self.attributes, "buffer", None) or file
         self._start = self._stream.tell()
@@ -221,10 +242,14 @@ def _require_shape(stated: tuple[int, ...], shape: tuple[int, ...]) -> None:
 
 def decode(dataset: Dataset, frame: int | None = None) -> Array:
     """All frames, or the one with this number, counted from 1. They may be in colour."""
-    count, (rows, columns) = _size(dataset)
-    if (voxels := (1 if frame else count) * rows * columns) > MAX_VOXELS:
-        raise Undecodable(f"it states {voxels:,} pixels; the limit is {MAX_VOXELS:,}")
+    require_within(dataset, MAX_FRAMES * MAX_FRAME_PIXELS if frame else MAX_VOXELS)
     return pixel_array(dataset, index=None if frame is None else frame - 1)
+
+
+def require_within(dataset: Dataset, limit: int) -> None:
+    count, (rows, columns) = _size(dataset)
+    if (stated := count * rows * columns) > limit:
+        raise Undecodable(f"it states {stated:,} pixels; the limit is {limit:,}")
 
 
 def is_available(syntax: str) -> bool:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from pydicom import Dataset, dcmread, uid
+from pydicom import Dataset, uid
 
 from gateway.dicom.headers import Plane, plane_of, text
-from gateway.dicom.pixels import MAX_FRAMES
+from gateway.dicom.pixels import MAX_FRAMES, attributes_of
 from gateway.dicom.studies import Instance
 from gateway.settings.series import Orientation
 from inference.errors import NotScored
@@ -141,7 +141,7 @@ def _frames(instance: Instance) -> tuple[Slice, ...] | str:
     """The slices, or why there are none. The reason is a value so that it is remembered too."""
     with instance.path.open("rb") as file:
         try:
-            return _read_frames(instance, dcmread(file, stop_before_pixels=True))
+            return _read_frames(instance, attributes_of(file))
         except Exception:
             return f"the frames of {instance.header.sop_uid} are not described, or damaged"
 

@@ -1,5 +1,6 @@
 """Sorts a series' images into stacks, one for each echo, phase or pass that it holds."""
 
+from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -206,10 +207,10 @@ def _without_copies(members: list[Member], left_out: Counter[str]) -> list[Membe
 def _passes(members: list[Member]) -> list[Stack]:
     """Slices of one kind, split only as far as they have to be."""
     is_ct = MODALITIES[members[0].slice.instance.header.sop_class] == "CT"
+    groups = _grouped(members, _setting)
     # An MR stack may be acquired as several interleaved sets. A CT stack never is.
-    if not (is_ct or _repeats(members)):
-        return [Stack(tuple(members))]
-    groups = _grouped(members, _setting) if _repeats(members) else [members]
+    if not (_overlap(groups) if is_ct else _repeats(members)):
+        groups = [members]
     runs = [run for group in groups for run in _runs(group, is_ct)]
     return [stack for run in runs for stack in _by_turn(run)]
 
@@ -225,15 +226,23 @@ def _setting(member: Member) -> Hashable:
     )
 
 
+def _overlap(groups: list[list[Member]]) -> bool:
+    spans = sorted((group[0].depth, group[-1].depth) for group in groups)
+    return any(b[0] - a[1] < SAME_PLACE_MM for a, b in pairwise(spans))
+
+
 def _runs(members: list[Member], is_ct: bool) -> list[list[Member]]:
     """Acquisitions join up while each covers new ground, as the steps of an axial CT do."""
-    blocks = _grouped(members, lambda member: member.taken.acquisition)
-    spans = sorted((block[0].depth, block[-1].depth) for block in blocks)
-    overlap = any(b[0] - a[1] < SAME_PLACE_MM for a, b in pairwise(spans))
-    if not (overlap if is_ct else _repeats(members)):
+    resumed = [b for a, b in pairwise(_times(members)) if is_ct and b - a > PAUSE_S]
+
+    def turn(member: Member) -> tuple[int, float]:
+        return bisect(resumed, member.taken.time or 0), member.taken.acquisition or 0
+
+    blocks = _grouped(members, turn)
+    if not (_overlap(blocks) if is_ct else _repeats(members)):
         return [members]
     runs: list[list[Member]] = []
-    for block in sorted(blocks, key=lambda block: block[0].taken.acquisition or 0):
+    for block in sorted(blocks, key=lambda block: turn(block[0])):
         if runs and _continues(runs[-1], block, is_ct):
             runs[-1] = sorted(runs[-1] + block, key=lambda member: member.depth)
         else:
@@ -259,13 +268,7 @@ def _by_turn(members: list[Member]) -> list[Stack]:
     """What is left to tell passes apart is the clock, or the order of their images."""
     if not _repeats(members):
         return [Stack(tuple(members))]
-    times = _times(members)
-    starts = [b for a, b in pairwise(times) if b - a > PAUSE_S]
-    bursts = _grouped(members, lambda m: int(np.searchsorted(starts, m.taken.time or 0, "right")))
-    is_ct = MODALITIES[members[0].slice.instance.header.sop_class] == "CT"
-    if is_ct and not any(map(_repeats, bursts)):
-        return [Stack(tuple(burst)) for burst in bursts]
-    places = _places(members)
+    places, times = _places(members), _times(members)
     if len(set(map(len, places))) > 1:
         reason = "slices are missing from the series, which repeats only some of its positions"
         return [Stack(tuple(members), Waiting(reason))]

@@ -15,11 +15,12 @@ from pydicom.errors import InvalidDicomError
 from pydicom.uid import MediaStorageDirectoryStorage
 
 from gateway.dicom import links, slide_files
-from gateway.dicom.frames import pixel_digest, read_attributes
+from gateway.dicom.frames import pixel_digest
 from gateway.dicom.headers import Header, read_header, text
-from gateway.dicom.pixels import Image, decode
+from gateway.dicom.pixels import Image, attributes_of, decode, require_within
 from gateway.errors import UsageError
 from gateway.logs import log
+from inference.windows import MAX_VOXELS
 
 # What a result can depend on. A PACS may rewrite anything else between two sendings.
 _MEANINGFUL = (
@@ -61,7 +62,7 @@ class Instance:
         if self.header.linked:
             return links.attributes(self.header)
         with self.path.open("rb") as file:
-            return read_attributes(file)
+            return attributes_of(file)
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,9 @@ def _meaning(instance: Instance) -> tuple[object, ...]:
 
 def _content(file: BinaryIO, image: Image) -> bytes:
     dataset = image.attributes
+    if "Rows" in dataset:
+        # Grey frames are read one at a time, so only time limits them.
+        require_within(dataset, MAX_VOXELS * (8 if image.is_grey else 1))
     order = ">" if dataset.original_encoding[1] is False else "<"
     described = [_canonical(dataset[key], order) for key in _MEANINGFUL if key in dataset]
     inverted = text(dataset, "PhotometricInterpretation") == "MONOCHROME1"

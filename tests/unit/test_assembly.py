@@ -217,8 +217,17 @@ def test_phases_that_nothing_tells_apart_are_refused(tmp_path):
     assert refusal.startswith("not_scored") and "nothing tells their phases apart" in refusal
 
 
-def test_ct_phases_half_a_slice_apart_are_not_woven_into_one_volume(tmp_path):
-    slices = at(0, 2, 4, 6, AcquisitionNumber=1) + at(1, 3, 5, 7, value=200, AcquisitionNumber=2)
+@pytest.mark.parametrize(
+    ("keyword", "first", "second"),
+    [
+        ("AcquisitionNumber", 1, 2),
+        ("AcquisitionTime", "100000", "100045"),
+        ("ConvolutionKernel", "B30f", "B70f"),
+    ],
+)
+def test_ct_volumes_half_a_slice_apart_are_not_woven_into_one(tmp_path, keyword, first, second):
+    slices = at(0, 2, 4, 6, **{keyword: first})
+    slices += at(1, 3, 5, 7, value=200, InstanceNumber=lambda k: 5 + k, **{keyword: second})
     assert volumes(tmp_path, slices) == [A, B]
 
 

@@ -178,6 +178,9 @@ def test_a_model_chooses_the_echo_of_its_weighting(tmp_path):
         ("ABD W/O & W CONTRAST", "", None, None, None),
         ("Non contrast", "Ultravist 370", None, None, None),
         ("C-spine, partial", "", None, None, None),
+        ("Pre-op planning w/o MAR", "", None, None, None),
+        ("t1_vibe_pre", "", None, False, "unenhanced"),
+        ("Arterial", "Ultravist 370", -40, None, None),
         ("Corticomedullary", "", None, True, "arterial"),
         ("Nephrographic 2mm", "", None, True, "nephrographic"),
         ("10 min delayed", "", None, True, "delayed"),
@@ -282,6 +285,14 @@ def test_a_routes_rule_takes_a_mark_to_another_phase_or_refuses_the_series(ward,
     ward.operator.rescore(ward.case["id"])
     assert ward.settle().case["state"] == "not_scored"
     assert "thickness_mm is 2, not 0.5 to 1.5" in ward.case["reason"]
+
+
+def test_a_ct_with_no_frame_of_reference_gets_none_made_up(ward, phases):
+    slices = changed(copy.deepcopy(phases[0].slices), FrameOfReferenceUID=None)
+    ward.receive([*slices, phantoms.mark(phases[0], NODULE)]).settle()
+    assert size(ward) == pytest.approx(8, abs=1.5)
+    (seg,) = (dataset for _, dataset in ward.sent if dataset.Modality == "SEG")
+    assert "FrameOfReferenceUID" not in seg and slices[8].SOPInstanceUID in str(seg)
 
 
 def test_a_mark_on_a_localizer_is_not_taken_into_the_volume(ward, phases):
