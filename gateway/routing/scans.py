@@ -93,14 +93,10 @@ def _may_lie_in(origin: Origin, stack: Stack) -> bool:
     if not origin.series:
         return True
     return first.instance.header.series_uid in origin.series and (
-        not _images(origin) or bool(_images(origin) & stack.in_series)
+        not origin.images or bool(origin.images & stack.in_series)
     )
 
 
 def was_drawn_on(origin: Origin, stack: Stack) -> bool:
     names = (member.slice.name for member in stack.members)
-    return not _images(origin) or any(_images(origin) & {n, instance_uid(n)} for n in names)
-
-
-def _images(origin: Origin) -> frozenset[str]:
-    return getattr(origin, "images", frozenset())
+    return not origin.images or any(origin.images & {n, instance_uid(n)} for n in names)
