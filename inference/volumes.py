@@ -16,6 +16,7 @@ from scipy import ndimage
 
 from inference.errors import NotScored
 from inference.geometry import Array, Mask, Point, Volume, shifted, to_index, transform
+from inference.measuring import centroid
 from inference.patches import box_under, centred_affine, piece_at, resample
 from inference.values import Evidence, Mark, Outline, Scan, Value
 from inference.windows import MAX_VOXELS
@@ -218,8 +219,8 @@ def _middle(lesion: Outline | Mark) -> Point:
 @lru_cache(maxsize=1024)
 def _measure(mask: Mask) -> tuple[float, Point]:
     """Its volume and its centroid."""
-    points = mask.points()
-    return len(points) * abs(np.linalg.det(mask.affine)), _rounded(points.mean(axis=0))
+    volume = np.count_nonzero(mask.voxels()) * abs(np.linalg.det(mask.affine))
+    return float(volume), _rounded(np.array(centroid(mask)))
 
 
 def _on_grid(mask: Mask, scan: Scan) -> bool:

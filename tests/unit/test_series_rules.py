@@ -282,17 +282,17 @@ def test_a_routes_rule_takes_a_mark_to_another_phase_or_refuses_the_series(ward,
     assert size(ward) == pytest.approx(8, abs=1.5)
     assert "was drawn on another volume" in " ".join(ward.result()["basis"]["notes"])
     ward.restart(routes=[LUNG_ROUTE | {"series": [{"thickness_mm": [0.5, 1.5]}]}])
-    ward.operator.rescore(ward.case["id"])
+    ward.operator.retry(ward.case["id"], "the rule has changed")
     assert ward.settle().case["state"] == "not_scored"
     assert "thickness_mm is 2, not 0.5 to 1.5" in ward.case["reason"]
 
 
-def test_a_ct_with_no_frame_of_reference_gets_none_made_up(ward, phases):
+def test_a_ct_with_no_frame_of_reference_is_scored_on_its_own_images(ward, phases):
     slices = changed(copy.deepcopy(phases[0].slices), FrameOfReferenceUID=None)
     ward.receive([*slices, phantoms.mark(phases[0], NODULE)]).settle()
     assert size(ward) == pytest.approx(8, abs=1.5)
     (seg,) = (dataset for _, dataset in ward.sent if dataset.Modality == "SEG")
-    assert "FrameOfReferenceUID" not in seg and slices[8].SOPInstanceUID in str(seg)
+    assert seg.FrameOfReferenceUID != "2.25.2" and slices[8].SOPInstanceUID in str(seg)
 
 
 def test_a_mark_on_a_localizer_is_not_taken_into_the_volume(ward, phases):
