@@ -88,7 +88,7 @@ def _cancer(fusion: Fusion, evidence: Evidence) -> str | None:
 
 def _admit(manifest: Declaration, evidence: Evidence) -> tuple[dict[str, Feature], dict[str, str]]:
     offered = dict(evidence.features)
-    for measure in manifest.measures:
+    for measure in (m for m in manifest.measures if m.inputs[0] not in evidence.refused):
         if size := (_largest_lesion if measure.of == "long_axis" else _organ_volume)(evidence):
             offered.setdefault(measure.inputs[0], size)
     features, refused = {}, {}

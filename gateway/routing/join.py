@@ -171,6 +171,9 @@ class _OrganJoin:
             for name, spec in inputs.from_record(manifest, self.history.organ).items()
         }
         seen = candidate.seen.on(side) if side else candidate.seen
+        if seen.measured and seen.unmeasured:
+            doubt = Doubt(f"{seen.unmeasured[0][1]} cannot be measured, and may be the largest")
+            answers |= {m.inputs[0]: doubt for m in manifest.measures if m.of == "long_axis"}
         scan, marks, left_out = None, seen.marks, list[str]()
         if study and manifest.step(Segment):
             scan, marks, left_out = marked_scan(study, seen, self._rules)

@@ -29,6 +29,8 @@ class Lesions:
     organs: list[Outline] = field(default_factory=list)
     # By a mark's id or an outline's mask, or else by the reference of its source.
     origins: dict[str | Mask, Origin] = field(default_factory=dict)
+    # Lesions that were drawn with a size which cannot be read, by side and name.
+    unmeasured: list[tuple[Side | None, str]] = field(default_factory=list)
 
     def origin(self, lesion: Mark | Outline) -> Origin:
         own = self.origins.get(lesion.id if isinstance(lesion, Mark) else lesion.mask)
@@ -46,6 +48,7 @@ class Lesions:
             self.series,
             [organ for organ in self.organs if organ.side == side],
             self.origins,
+            [each for each in self.unmeasured if each[0] in (side, None)],
         )
 
     @property
@@ -66,12 +69,20 @@ def find(study: Study, organ: str, catalogue: Catalogue) -> Lesions:
     for number, (group, side) in enumerate(sided):
         first = group[0]
         found.notes += first.notes
+        if first.notes and not first.size:
+            found.unmeasured.append((side, first.name))
         beside = [other[0] for other, own in sided[:number] if not (side and own and side != own)]
         if twin := _unsure_twin(first, beside):
             found.notes.append(
                 f"The {first.size:g} mm of {first.name} was not used: it may be {twin.name}"
             )
         _add(found, group, side, None if twin else first.length_mm, study)
+    found.unmeasured += [
+        (labels.side(None, Origin(), drawing.finding, drawing.site), paper.named(drawing))
+        for paper in papers
+        for drawing in paper.lost
+        if drawing in paper.claims
+    ]
     found.marks.sort(key=lambda mark: mark.id)
     found.notes += _passed_over(papers, organ)
     return found

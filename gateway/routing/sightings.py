@@ -72,7 +72,7 @@ class Sighting:
 @dataclass(eq=False)
 class Paper:
     """One object. Its drawings are `claims` of this organ's lesions, or `others`. Of those, the
-    `denials` call what they mark something else, such as a cyst."""
+    `denials` call what they mark something else, such as a cyst. What is `lost` could not be read."""
 
     instance: Instance
     reading: Reading
@@ -80,6 +80,7 @@ class Paper:
     claims: list[Drawing] = field(default_factory=list)
     denials: list[Drawing] = field(default_factory=list)
     others: list[Drawing] = field(default_factory=list)
+    lost: list[Drawing] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -152,6 +153,7 @@ def sight(
 ) -> list[Sighting]:
     if paper.kind not in _OUTLINERS:
         notes += [f"{paper.named(d)} cannot be placed: {d.fault}" for d in drawings if d.fault]
+        paper.lost += [drawing for drawing in drawings if drawing.fault]
         return [_drawn(paper, d, n, labels) for n, d in enumerate(drawings) if not d.fault]
     numbers = sorted({drawing.number or 0 for drawing in drawings})
     found = regions.outlined(_OUTLINERS[paper.kind], paper.instance, numbers, labels.study)
@@ -161,6 +163,7 @@ def sight(
         notes += [f"{paper.named(drawing)} {remark}" for remark in region.remarks]
         if region.fault:
             notes.append(f"{paper.named(drawing)} cannot be placed: {region.fault}")
+            paper.lost.append(drawing)
         sightings += _pieces(paper, drawing, region, labels)
     return sightings
 

@@ -116,6 +116,13 @@ def test_an_unreadable_correction_does_not_leave_the_old_size_standing(tmp_path,
     assert sizes(found) == [] and "it is malformed" in said(found)
 
 
+def test_a_small_lesion_does_not_stand_in_for_one_that_cannot_be_measured(ward, ct):
+    broken = report(ct[2], group(scoord(ct[2], "ELLIPSE", np.array([(4.0, 4), (13, 16)]))))
+    case = ward.record(*kidney_record()).receive([*ct, write("SEG", ct, SECOND), broken]).settle()
+    assert case.case["state"] == "waiting" and "may be the largest" in case.case["reason"]
+    assert ward.receive([rejection(broken)]).settle().used()["imaging_size"] == 20
+
+
 def test_a_predecessor_structure_set_is_replaced_whatever_its_label_and_time(tmp_path, ct):
     first, second = write("RTSTRUCT", ct, FIRST), write("RTSTRUCT", ct, SECOND, time="080000")
     second.StructureSetLabel = "Plan 2"
