@@ -31,17 +31,23 @@ def calibrate(raw: Array, outcomes: Outcomes) -> Calibrate:
     last = outcomes.months[-1]
     step = max(1, last // CURVE_POINTS)
     months = sorted({*range(step, last, step), *outcomes.months})
-    data = score[:, None], outcomes.happened, np.minimum(outcomes.days, outcomes.horizons[-1])
+    # A score that barely varies gets a steep slope, which would overflow anywhere but around zero.
+    centre, days = score.mean(), np.minimum(outcomes.days, outcomes.horizons[-1])
+    data = (score - centre)[:, None], outcomes.happened, days
     slope = np.maximum(cox.coefficients(*data), LEAST_SLOPE)
     sets = cox.RiskSets.of(*data, slope)
-    baselines = [sets.baseline(month * MONTH_DAYS) for month in months]
+    baselines, spread = (
+        [sets.baseline(month * MONTH_DAYS) for month in months],
+        sets.covariance[0, 0],
+    )
     return Calibrate(
         link="cloglog",
         slope=slope[0],
         months=tuple(months),
-        intercepts=tuple(intercept for intercept, _, _ in baselines),
+        intercepts=tuple(intercept - slope[0] * centre for intercept, _, _ in baselines),
         covariances=tuple(
-            (variance, shared[0], sets.covariance[0, 0]) for _, variance, shared in baselines
+            (variance - 2 * centre * shared + centre**2 * spread, shared - centre * spread, spread)
+            for _, variance, (shared,) in baselines
         ),
     )
 

@@ -7,9 +7,10 @@ import pytest
 from sksurv.datasets import load_veterans_lung_cancer
 
 from inference.explaining import shapley
+from inference.fitted import Calibrate
 from inference.recipe import Groups
 from inference.training import cox
-from inference.training.calibrating import thresholds
+from inference.training.calibrating import calibrate, thresholds
 from inference.training.outcomes import Outcomes
 
 
@@ -20,6 +21,20 @@ def test_cox_standard_error_on_the_veterans_trial():
     beta = cox.coefficients(*data)
     assert beta[0] == pytest.approx(-0.0334, abs=3e-4)
     assert cox.RiskSets.of(*data, beta).covariance[0, 0] ** 0.5 == pytest.approx(0.00507, abs=2e-5)
+
+
+def test_a_score_that_barely_varies_is_calibrated_as_if_it_were_stretched():
+    features, outcome = load_veterans_lung_cancer()
+    outcomes = Outcomes(outcome["Status"], outcome["Survival_in_days"], (3, 6))
+    found = []
+    for spread in (1e-2, 1e-4):
+        score = -2 - spread * (features["Karnofsky_score"].to_numpy() - 60)
+        raw = (-np.expm1(-np.exp(score)) - 0.005) / 0.99
+        assert Calibrate(link="cloglog").score(raw) == pytest.approx(score)
+        fitted = calibrate(raw, outcomes)
+        own, shared, slope = fitted.covariances[-1]
+        found.append(np.c_[fitted.risks(raw), own + 2 * score * shared + score**2 * slope])
+    assert found[1] == pytest.approx(found[0], rel=0.02)
 
 
 def test_shapley_values_are_the_mean_over_all_orderings():

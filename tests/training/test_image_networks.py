@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from inference.networks.pooling import Pooled, pooling
 from inference.networks.swin import SwinEncoder
+from inference.networks.urofusion import AcrossPatients
 from inference.networks.vit import TileEncoder
 from inference.training.torch_export import export
 
@@ -152,3 +153,10 @@ def test_clams_instance_loss_pulls_apart_the_two_ends_of_each_labelled_bag():
     expected = (math.log1p(math.exp(1 - 2)) + math.log1p(math.exp(1 - 3))) / 2
     assert loss.item() == pytest.approx(expected)
     assert clam.instance_loss(pooled, valid, torch.tensor([-1, -1])) == 0
+
+
+def test_a_unit_that_was_idle_in_training_cannot_swamp_the_embedding():
+    norm = AcrossPatients(4).eval()
+    norm.running_var = torch.tensor([0.0, 1, 1, 1])
+    # Were it divided by its own spread, the first would be over 3,000.
+    assert norm(torch.ones(1, 4))[0].tolist() == pytest.approx([5.16, 0.98, 0.98, 0.98], abs=0.01)
