@@ -101,6 +101,7 @@ def measure(data: Path, root: Path, case: str) -> dict[str, object]:
 
     def scored(age: float) -> tuple[Evidence, Edition]:
         values = {"cohort": code, "age": age, "pt": "T3a", "mutations": {"VHL": 1.0, "TP53": 0.0}}
+        values |= {"gleason_primary": 4.0, "gleason_secondary": 3.0}
         features = {name: Feature(value=value) for name, value in values.items()}
         evidence = Evidence(
             anchor=Anchor(organ=organ, study_uid=studies[0].uid), features=features, **images

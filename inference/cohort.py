@@ -87,7 +87,7 @@ class Cohort:
 def cause(refusal: Refusal) -> str:
     """A refusal's kind, without the values, names and dates that follow it."""
     return (
-        re.split(r" \(|\. |['\"]|(?<![A-Za-z])\d|\w+/|, and ", str(refusal))[0].rstrip(" :,")
+        re.split(r" \(|\. |(?<!\w)['\"]|(?<![A-Za-z])\d|\w+/|, and ", str(refusal))[0].rstrip(" :,")
         or refusal.state
     )
 

@@ -289,7 +289,9 @@ def _present(model: Declaration, evidence: Evidence) -> set[str]:
     measured = {
         m.inputs[0] for m in model.measures if (seen if m.of == "long_axis" else evidence.organs)
     }
-    return {*evidence.features, *measured}
+    # The record may count slides that turned out to be unusable.
+    counts = {name for name, spec in model.inputs.items() if (spec.feature or name) == "slides"}
+    return {*evidence.features, *measured} - (set() if evidence.slides else counts)
 
 
 def _anonymous(evidence: Evidence) -> Evidence:

@@ -117,6 +117,10 @@ class Catalogue:
     def only_samples(self, concept: Concept | None) -> bool:
         return self.radical and self.has("transurethral", concept)
 
+    def treats(self, organ: str, concept: Concept | None) -> bool:
+        kinds = self.which(("biopsy", f"{organ}.operation"), concept)
+        return kinds[-1:] == [f"{organ}.operation"] and not self.only_samples(concept)
+
     def _define(self, name: str, declared: dict[str, Any]) -> None:
         codes = self._sets[name] = CodeSet()
         for system, listed in declared.items():

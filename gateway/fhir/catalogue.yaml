@@ -302,8 +302,8 @@ features:
     procedure: true
     codes:
       sct: 108290001 53438000 33195004 1156506007 1287742003 703423002
-      cpt: 77373 77385 77386 77412
-      words: "radiotherapy|radiation therapy"
+      cpt: 77373 77385 77386 77412 77778 55875
+      words: "radiotherapy|radiation therapy|brachytherapy"
 
 # AJCC categories in SNOMED CT. A code that is not here is read from its text.
 stages:
@@ -376,7 +376,10 @@ concepts:
     sct: 386792000 386791007 90199006
     cpt: 52224 52234 52235 52240 52601 52630
     pcs: 0TBB[78]* 0V[BT]0[78]*
-    words: "\\bTUR-?(BT|B|P)?\\b|trans-?urethral"
+    # Unless a radical operation is named first, as in "cystectomy after TURBT".
+    words: "^(?:(?!cystectomy|prostatectomy).)*?(\\bTUR-?(BT|B|P)?\\b|trans-?urethral)"
+  ablation: {cpt: 50250 50542 50592 50593, pcs: 0T5*, words: "ablation|cryo(therapy|surgery)"}
+  castration: {words: "androgen (deprivation|suppression|blockade)|\\bADT\\b"}
   neoadjuvant: {sct: 373847000 829591000000101, words: neo-?adjuvant}
   pathology_report:
     service: SP PAT CP
@@ -388,10 +391,13 @@ concepts:
   variant: {loinc: 69548-6}
   region_studied: {loinc: 53041-0}
   implication: {genomics: diagnostic-implication}
-  # Germline and likely germline, and specimens that are not the tumour.
-  not_somatic:
-    loinc: LA6683-2 LA18194-3
-    words: "germ-?line|hereditary|constitutional|\\bblood\\b|plasma|marrow|saliva|buccal"
+  variant_group: {loinc: 81247-9 81250-3, genomics: grouper}
+  somatic: {loinc: LA6684-0, words: "^somatic"}
+  # With likely germline.
+  germline: {loinc: LA6683-2 LA18194-3, words: "^(likely )?germ-?line"}
+  # A test's or a specimen's name.
+  not_of_a_tumour:
+    words: "germ-?line|hereditary|constitutional|\\bblood\\b|plasma|marrow|saliva|buccal|liquid|\\bc[ft]DNA|\\bnormal\\b"
 
 # `site` is the organ itself. `mass` is a tumour of unknown nature. `operation` is definitive local
 # treatment, and `absent` a diagnosis that implies one.
@@ -436,7 +442,7 @@ organs:
     histologies: [clear_cell_rcc, papillary_rcc, chromophobe_rcc, other_rcc]
   bladder:
     code: ["89837001", Bladder]
-    site: {sct: "89837001", icdo: C67*, words: "(?<!gall)(?<!gall )bladder|\\bcystectomy"}
+    site: {sct: "89837001", icdo: C67*, words: "(?<!gall)(?<!gall )bladder|^(?:(?!ovar|adnex|tubal|pilonidal).)*\\bcystectomy(?! of (the )?(left |right )?ovar)"}
     malignant: {icd10: C67* D090, sct: 399326009 93689003 255109008}
     mass: {icd10: D414 D494, sct: "126885006"}
     benign: {icd10: D303}
@@ -444,7 +450,7 @@ organs:
     operation:
       sct: 108034003 112902005 63016009 64063003 48185007 386792000 386791007
       cpt: 51570 51575 51580 51585 51590 51595 51596 52224 52234 52235 52240
-      words: "\\bcystectomy|cystoprostatectomy|\\bTURBT\\b|transurethral resection of bladder"
+      words: "^(?:(?!ovar|adnex|tubal|pilonidal).)*\\bcystectomy(?! of (the )?(left |right )?ovar)|cystoprostatectomy|\\bTURBT\\b|transurethral resection of bladder"
   prostate:
     code: ["41216001", Prostate]
     site: {sct: 41216001 65575008, icdo: C61*, words: prostat}

@@ -89,28 +89,7 @@ class Chart:
                 if isinstance(holder, Observation)
                 else self._sites[holder.reference]
             )
-        if self.catalogue.radical and not own.specimen and self._of_a_sample(observation):
-            return replace(own, specimen="biopsy")
         return own
-
-    def _of_a_sample(self, observation: Observation) -> bool:
-        """Whether the last thing taken out, up to the day of this value, was only a sample."""
-        events: list[Procedure | DiagnosticReport] = [*self.record.procedures, *self.record.reports]
-        taken = [
-            (when.first, site.specimen == "resection")
-            for event in events
-            if event.stands
-            and (when := self._when(event.date))
-            and (site := self._sites.get(event.reference))
-            and (site.specimen == "resection" or self._is_transurethral(event))
-        ]
-        day = self._when(observation.date)
-        before = [each for each in taken if day and each[0] <= day.last]
-        return bool(before) and not max(before)[1]
-
-    def _is_transurethral(self, event: Procedure | DiagnosticReport) -> bool:
-        text = event.conclusion if isinstance(event, DiagnosticReport) else None
-        return any(map(self.catalogue.only_samples, (event.code, Concept(text=text))))
 
     def unread(self, resource: Condition | Procedure, problem: str = "") -> Fact:
         return self.fact(resource, Reading(problem=problem), Site())
@@ -169,16 +148,38 @@ class Chart:
         return [
             self.fact(procedure, Reading("resection"), self._sites[procedure.reference])
             for procedure in self.record.procedures
-            if procedure.stands
-            and not self.catalogue.only_samples(procedure.code)
-            and self.catalogue.which(("biopsy", f"{organ}.operation"), procedure.code)[-1:]
-            == [f"{organ}.operation"]
+            if procedure.stands and self.catalogue.treats(organ, procedure.code)
+        ]
+
+    def samplings(self, organ: str) -> list[Fact]:
+        """Resections through the urethra, where they count as biopsies."""
+        sites = ((p, self._sites[p.reference]) for p in self.record.procedures if p.stands)
+        return [
+            self.fact(procedure, Reading(), site)
+            for procedure, site in sites
+            if self.catalogue.only_samples(procedure.code) and site.organs <= {organ}
+        ]
+
+    def named_operations(self, organ: str) -> list[Fact]:
+        """Pathology whose specimen is named for this organ's operation."""
+        named: list[tuple[Finding, list[Concept]]] = [
+            (report, synoptic.specimens(report, text)) for report, text in self._texts
+        ]
+        named += [
+            (o, [Concept(text=o.specimen.display)])
+            for o in self.record.observations
+            if o.stands and o.specimen
+        ]
+        return [
+            self.fact(resource, Reading(), Site())
+            for resource, names in named
+            if any(self.catalogue.treats(organ, name) for name in names)
         ]
 
     @cached_property
     def therapies(self) -> list[Fact]:
         """Drug and radiation treatment. The value says whether it is called neoadjuvant."""
-        kinds = ("neoadjuvant", "chemotherapy", "immunotherapy", "radiotherapy")
+        kinds = ("neoadjuvant", "chemotherapy", "immunotherapy", "radiotherapy", "castration")
         return [
             self.fact(procedure, Reading(found[0]), self._sites[procedure.reference])
             for procedure in self.record.procedures

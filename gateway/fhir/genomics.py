@@ -13,6 +13,7 @@ from gateway.fhir.dates import When
 from gateway.fhir.elements import Attachment, Concept, Observation
 from gateway.fhir.facts import ELSEWHERE, Fact, Reading, Site
 from gateway.fhir.record import is_expression
+from gateway.fhir.sequenced import tumour_tested
 from inference.terms import gene_symbol
 from inference.values import Source
 
@@ -33,7 +34,14 @@ _NAMES_A_VARIANT = {"48004-6", "48005-3", "81290-9", "81252-9"}
 def mutation(chart: Chart, gene: str) -> list[Fact]:
     """Wild type needs the gene to be listed as studied. A gene that was not tested has no fact."""
     catalogue = chart.catalogue
-    observations = [o for o in chart.record.observations if o.stands and _of_a_tumour(chart, o)]
+    sites = {
+        o.reference: site
+        for o in chart.record.observations
+        if o.stands
+        and catalogue.which(("variant", "region_studied", "implication"), o.code)
+        and (site := tumour_tested(chart, o, _values(o, _SOURCE_CLASS)))
+    }
+    observations = [o for o in chart.record.observations if o.reference in sites]
     harmless = {
         source.target
         for each in observations
@@ -70,12 +78,12 @@ def mutation(chart: Chart, gene: str) -> list[Fact]:
             ):
                 studied.append(variant)
         elif _PRESENT in result and gene.upper() in names(variant):
-            hits.append(chart.fact(variant, Reading(MUTATED), chart.site(variant)))
+            hits.append(chart.fact(variant, Reading(MUTATED), sites[variant.reference]))
         else:
             doubt = Reading(problem="a variant has no call, or names no gene")
-            hits.append(chart.fact(variant, doubt, chart.site(variant)))
+            hits.append(chart.fact(variant, doubt, sites[variant.reference]))
     certain = [fact for fact in hits if not fact.reading.problem]
-    clear = [chart.fact(o, Reading(WILD_TYPE), chart.site(o)) for o in studied]
+    clear = [chart.fact(o, Reading(WILD_TYPE), sites[o.reference]) for o in studied]
     hits = certain or hits
     # A variant overrides "studied" unless the two are plainly about different tumours.
     return hits + [fact for fact in clear if all(_apart(fact.site, hit.site) for hit in hits)]
@@ -90,33 +98,6 @@ def genes(chart: Chart) -> list[str]:
 def _answers(observation: Observation) -> set[str]:
     said = (part.value_codeable_concept or Concept() for part in observation.component)
     return {code for concept in said for code in concept.codes}
-
-
-def _of_a_tumour(chart: Chart, observation: Observation) -> bool:
-    """Not from a germline test, blood or marrow, and not only in reports that were taken back."""
-    catalogue = chart.catalogue
-    if not catalogue.which(("variant", "region_studied", "implication"), observation.code):
-        return False
-    reports = [
-        r for r in chart.record.listings if any(x.target == observation.reference for x in r.result)
-    ]
-    own = [
-        *_values(observation, _SOURCE_CLASS),
-        Concept(text=observation.specimen and observation.specimen.display),
-    ]
-    if catalogue.has("not_somatic", *own) or (reports and not any(r.stands for r in reports)):
-        return False
-    # A report on a tumour and its matched blood names both, so each value's own class comes first.
-    names = [
-        [
-            report.code,
-            *(Concept(text=s.display) for s in report.specimen[:1] if len(report.specimen) == 1),
-        ]
-        for report in reports
-    ]
-    return bool(_values(observation, _SOURCE_CLASS)) or not any(
-        catalogue.has("not_somatic", *said) for said in names
-    )
 
 
 def _is_noise(variant: Observation) -> bool:

@@ -93,11 +93,17 @@ def lines(report: DiagnosticReport) -> list[Line]:
     return placed
 
 
-def site(catalogue: Catalogue, report: DiagnosticReport, text: list[Line]) -> Site:
-    """From the lines that name the specimen; failing those, from the report's whole wording."""
+def specimens(report: DiagnosticReport, text: list[Line]) -> list[Concept]:
+    """All that names what was taken out, or how."""
     stated = [Concept(text=line.value) for line in text if _SITE_LABEL.fullmatch(line.label)]
     stated += [Concept(text=line.specimen) for line in text if line.heads]
     stated += [Concept(text=specimen.display) for specimen in report.specimen if specimen.display]
+    return stated
+
+
+def site(catalogue: Catalogue, report: DiagnosticReport, text: list[Line]) -> Site:
+    """From the lines that name the specimen; failing those, from the report's whole wording."""
+    stated = specimens(report, text)
     named = bool(stated)
     stated.append(report.code)
     rest = [Concept(text=line.value) for line in text if not _ASIDE.search(line.label)]
@@ -109,10 +115,12 @@ def site(catalogue: Catalogue, report: DiagnosticReport, text: list[Line]) -> Si
     ):
         organs = set().union(*map(catalogue.organs_in, rest))
     own = [concept for concept in stated if catalogue.organs_in(concept)]
+    kind = specimen_kind(catalogue, *own) or specimen_kind(catalogue, *stated, *rest[:1])
+    treated = any(catalogue.treats(organ, concept) for organ in organs for concept in stated)
     return Site(
         frozenset(organs or ({ELSEWHERE} if named else ())),
         catalogue.sides(*own) or catalogue.sides(*stated) or catalogue.sides(*rest),
-        specimen_kind(catalogue, *own) or specimen_kind(catalogue, *stated, *rest[:1]),
+        "biopsy" if any(map(catalogue.only_samples, stated)) and not treated else kind,
         laboratory=True,
     )
 

@@ -44,7 +44,7 @@ class History:
         organs = fact.site.organs
         if organs and self.organ not in organs:
             return Belongs.NO
-        if len(organs) > 1:
+        if len(organs) > 1 and not self._only_the_bladders(organs):
             return Belongs.WHICH_ORGAN
         if not organs:
             # A report that never names the organ, or a specimen of another operation, is not its.
@@ -62,6 +62,23 @@ class History:
 
     def operated_near(self, fact: Fact) -> list[Fact]:
         return [o for o in self.operations if _near(o, fact)]
+
+    def sampled(self, fact: Fact) -> bool:
+        """Whether it came through the urethra, where only radical surgery counts.
+
+        Such a specimen is staged and worded like any other, so it is told by its date.
+        """
+        if not self.chart.catalogue.radical or self.organ not in ("bladder", "prostate"):
+            return False
+        when, samplings = fact.when or SOME_TIME, self.chart.samplings(self.organ)
+        days = [o.when.first for o in self.operations if o.when]
+        if not days:
+            for reported in (o.when.first for o in self._named_operations if o.when):
+                since = [start(s) + timedelta(1) for s in samplings if start(s) < reported]
+                days.append(max([reported - timedelta(REPORT_DAYS), *since]))
+        if days:
+            return when.last < min(days)
+        return self.organ == "bladder" or any(_near(each, fact) for each in samplings)
 
     def treatment(self, side: Side | None) -> Fact | None:
         """The first sign that this side was treated. One that may be the other side's counts."""
@@ -105,7 +122,17 @@ class History:
         reports = [
             f for f in self.chart.specimens if f.site.specimen == "resection" and f.site.organs
         ]
-        return staged + reports
+        return [fact for fact in staged + reports if not self.sampled(fact)]
+
+    @cached_property
+    def _named_operations(self) -> list[Fact]:
+        return self.chart.named_operations(self.organ)
+
+    def _only_the_bladders(self, organs: frozenset[str]) -> bool:
+        """A man's cystectomy takes the prostate too, whether or not it has a tumour."""
+        return (self.organ, organs) == ("bladder", {"bladder", "prostate"}) and not any(
+            "prostate" in d.fact.site.organs for d in self.chart.diagnoses
+        )
 
     @cached_property
     def other_cancers(self) -> bool:

@@ -67,7 +67,9 @@ def feature_needs(feature: str, catalogue: Catalogue) -> Needs:
     if feature == MUTATIONS or feature.startswith("mutation:"):
         return Needs(
             frozenset({"Observation", "DiagnosticReport"}),
-            frozenset(catalogue.search_codes("variant", "region_studied", "implication")),
+            frozenset(
+                catalogue.search_codes("variant", "region_studied", "implication", "variant_group")
+            ),
         )
     if feature.partition(":")[0] in (
         "age",

@@ -114,6 +114,8 @@ class Episode:
                 or spec.unit != "mm"
                 or not (fact.site.laboratory or fact.site.specimen)
             )
+        if self.history.sampled(fact):
+            return spec.specimen == "biopsy"
         if fact.site.specimen:
             return fact.site.specimen == spec.specimen
         treated = self.treated

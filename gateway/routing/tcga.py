@@ -28,6 +28,12 @@ def cohort(about: Population, spec: Input) -> Answer:
         return Feature(value="other_cancer", sources=tumour.sources)
     if (surgery := history.treatment(episode.side)) is None or surgery.when is None:
         return Feature(value="unresected")
+    chart = history.chart
+    if any(
+        p.reference == surgery.origin and chart.catalogue.has("ablation", p.code)
+        for p in chart.record.procedures
+    ):
+        return Feature(value="unresected", sources=surgery.sources)
     name, histology = _COHORTS[history.organ]
     kind = episode.choose(history.chart.facts("histology"), spec, "specimen")
     if isinstance(kind, Doubt):
@@ -44,9 +50,9 @@ def cohort(about: Population, spec: Input) -> Answer:
     # Surgery years after radiation is salvage, which no window around it would show.
     for course in history.chart.facts("radiotherapy"):
         organs = course.site.organs
-        if start(course) < start(surgery) and (
-            history.organ in organs or not (organs or history.other_cancers)
-        ):
+        # A course with no known site is seldom the kidney's, which is hardly ever irradiated.
+        unplaced = not (organs or history.other_cancers or name == "KIRC")
+        if start(course) < start(surgery) and (history.organ in organs or unplaced):
             return answer(course.valued("irradiated"))
     return Feature(value=name, sources=(*surgery.sources, *(kind.sources if kind else ())))
 

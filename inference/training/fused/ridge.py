@@ -49,7 +49,7 @@ class Ridge:
     @classmethod
     def fit(cls, prepared: Prepared, folds: Sequence[Fold], plain: bool = False) -> Self:
         """`plain` is the usual baseline: the table, ten components of each wide part, and one
-        penalty. It leaves out mutations, whose components are noise and would only weaken it."""
+        penalty. It leaves out mutations, whose whitened components are mostly noise."""
         sample, codes = prepared.sample, list(prepared.fusion.cancers)
         subsets = 2 ** len(prepared.fusion.parts)
         means = {m: np.zeros((len(codes), rows.shape[1])) for m, rows in prepared.standard.items()}
