@@ -267,7 +267,11 @@ _json = st.recursive(
 )
 
 
-@given(st.sampled_from([field.alias for field in Observation.model_fields.values()][1:]), _json)
+# A resource of another type never gets this far.
+_ELEMENTS = sorted({field.alias for field in Observation.model_fields.values()} - {"resourceType"})
+
+
+@given(st.sampled_from(_ELEMENTS), _json)
 def test_any_element_may_be_broken(element, value):
     salvaged = Observation.salvage(hb(13.2) | {element: value})
     assert set(salvaged.malformed) <= {element}
