@@ -8,6 +8,7 @@ from datetime import datetime
 from itertools import groupby
 from typing import Literal
 
+from inference.segmenting import NONE_AT_MARK, NONE_FOUND
 from inference.values import (
     Classification,
     Contribution,
@@ -22,8 +23,6 @@ from inference.values import (
 Status = Literal["preliminary", "final", "amended", "entered-in-error"]
 WITHDRAWN: Status = "entered-in-error"
 NOTICE = "Decision support for research use. Not verified by a clinician."
-# The notes of a finding whose mask came out empty.
-_NOTHING_FOUND = ("No nodule was found at this mark", "None was found")
 _NAMESPACE = uuid.UUID("6f0d1b0e-5c53-4b0a-9d51-7a3c0e6c2f94")
 
 
@@ -124,7 +123,7 @@ def by_weight(result: Result) -> list[Finding]:
 
 def is_negative(finding: Finding) -> bool:
     """The model looked and found nothing, as against a lesion that it could not measure."""
-    return finding.note in _NOTHING_FOUND
+    return finding.note in (NONE_AT_MARK, NONE_FOUND)
 
 
 def one_line(text: str) -> str:

@@ -17,6 +17,7 @@ ReadSlices = Callable[[Sequence[str]], Array]
 STRAY_SHARE = 0.1
 MAX_FINDINGS = 50
 CUT_OFF = "Not measured: it runs past the scan or the model's field"
+NONE_AT_MARK, NONE_FOUND = "No nodule was found at this mark", "None was found"
 
 
 def _measured(mask: Mask) -> dict[str, object]:
@@ -37,7 +38,7 @@ class Segmenter:
             volume = self._around((x, y, z), step.patch.reach_mm())
             outcome = patches.segment(volume, (x, y, z), step.patch, self.run)
             if outcome.mask is None:
-                update: dict[str, object] = {"note": "No nodule was found at this mark"}
+                update: dict[str, object] = {"note": NONE_AT_MARK}
             elif outcome.cut_off:
                 update = {"note": CUT_OFF}
             elif air_share(outcome.mask, volume) < step.min_air_share:
@@ -66,7 +67,7 @@ class Segmenter:
             if len(masks) > MAX_FINDINGS:
                 raise NotScored(f"the segmenter gave {len(masks)} separate pieces, which is noise")
             if not masks:
-                found.append(Finding(key=f"{label}-1", kind=kind, note="None was found"))
+                found.append(Finding(key=f"{label}-1", kind=kind, note=NONE_FOUND))
             for number, mask in enumerate(masks, start=1):
                 ends = np.isin(self._indices(mask)[:, 0], (0, len(self.scan.slices) - 1)).any()
                 update = {"mask": mask, "note": CUT_OFF} if ends else _measured(mask)

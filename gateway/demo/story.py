@@ -33,6 +33,8 @@ name = "pacs"
 ae_title = "{title}"
 host = "127.0.0.1"
 port = {pacs}
+query_with = "none"
+retrieve_with = "none"
 
 [http]
 port = {http}
