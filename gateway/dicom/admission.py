@@ -11,7 +11,11 @@ from pydicom import uid
 from pydicom.uid import UID
 from pynetdicom import PYNETDICOM_IMPLEMENTATION_UID, PYNETDICOM_IMPLEMENTATION_VERSION
 from pynetdicom.pdu import A_ASSOCIATE_AC, A_ASSOCIATE_RJ, A_ASSOCIATE_RQ
-from pynetdicom.pdu_primitives import A_ASSOCIATE, SCP_SCU_RoleSelectionNegotiation
+from pynetdicom.pdu_primitives import (
+    A_ASSOCIATE,
+    ImplementationVersionNameNotification,
+    SCP_SCU_RoleSelectionNegotiation,
+)
 from pynetdicom.presentation import PresentationContext, negotiate_as_acceptor
 
 from gateway.connecting import LEAST_TLS
@@ -110,7 +114,8 @@ def acceptance(request: A_ASSOCIATE, longest_pdu: int) -> tuple[bytes, dict[int,
         for item in request.user_information
         if isinstance(item, SCP_SCU_RoleSelectionNegotiation)
     }
-    results, granted = [], {}
+    results = []
+    granted: dict[UID | None, SCP_SCU_RoleSelectionNegotiation] = {}
     for proposed in request.presentation_context_definition_list:
         (result,), replies = negotiate_as_acceptor([proposed], _supported(proposed), roles)
         results.append(result)
@@ -122,8 +127,9 @@ def acceptance(request: A_ASSOCIATE, longest_pdu: int) -> tuple[bytes, dict[int,
     reply.presentation_context_definition_results_list = results
     reply.maximum_length_received = longest_pdu
     reply.implementation_class_uid = PYNETDICOM_IMPLEMENTATION_UID
-    reply.implementation_version_name = PYNETDICOM_IMPLEMENTATION_VERSION
-    reply.user_information.extend(granted.values())
+    version = ImplementationVersionNameNotification()
+    version.implementation_version_name = PYNETDICOM_IMPLEMENTATION_VERSION
+    reply.user_information.extend([*granted.values(), version])
     accepted = {
         context.context_id: (context.abstract_syntax, context.transfer_syntax[0])
         for context in results
@@ -139,9 +145,8 @@ def _supported(proposed: PresentationContext) -> list[PresentationContext]:
         context.transfer_syntax = list(SERVICE_SYNTAXES)
     elif kind and (not kind.keyword or "Storage" in kind.keyword) and "Commitment" not in kind.name:
         usable = [each for each in offered if not any(word in each.name for word in _NOT_STORED)]
-        context.transfer_syntax = ([each for each in usable if each in STORAGE_SYNTAXES] or usable)[
-            :1
-        ]
+        known = [each for each in usable if each in STORAGE_SYNTAXES]
+        context.transfer_syntax = [*(known or usable)[:1]]
     else:
         return []
     context.abstract_syntax = kind

@@ -98,6 +98,7 @@ def test_any_storage_class_is_taken_in_the_senders_first_known_syntax(port):
     ]
     with Caller(port) as caller:
         contexts = caller.associate(*proposed).accepted.presentation_context
+    assert caller.accepted.user_information.implementation_version_name.startswith("PYNETDICOM")
     assert [context.result for context in contexts] == [0, 0, 0, 0, 0, 4, 3]
     assert [c.transfer_syntax for c in contexts[:3]] == [uid.JPEGLSLossless, plain, private]
 
