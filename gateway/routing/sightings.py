@@ -72,7 +72,7 @@ class Sighting:
 @dataclass(eq=False)
 class Paper:
     """One object. Its drawings are `claims` of this organ's lesions, or `others`. Of those, the
-    `denials` call what they mark something else, such as a cyst. What is `lost` could not be read."""
+    `denials` call what they mark something else, such as a cyst. The `lost` cannot be placed."""
 
     instance: Instance
     reading: Reading

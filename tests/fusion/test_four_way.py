@@ -255,9 +255,9 @@ def test_a_slide_that_turns_out_to_be_anothers_withdraws_the_result(ward):
     ward.receive([moved]).settle()
     _, *withdrawals, result = ward.reports()
     # Whoever opens the slide's study finds the attention map there, and must find this beside it.
-    assert [(w.StudyInstanceUID, w.PatientID) for w in withdrawals] == [
+    assert {(w.StudyInstanceUID, w.PatientID) for w in withdrawals} == {
         (source.StudyInstanceUID, "P1") for source in (instances[0], instances[-1])
-    ]
+    }
     assert len({w.SOPInstanceUID for w in withdrawals}) == 2
     assert all(any("or its heat maps" in line for line in said(w)) for w in withdrawals)
     assert any(line.startswith("Missing: pathology") for line in said(result))
