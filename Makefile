@@ -17,7 +17,7 @@ demo: .venv/.base
 	$(BIN)/oncogate demo $(ARGS)
 
 test: .venv/.test tools
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check

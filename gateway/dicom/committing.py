@@ -81,7 +81,7 @@ def request(
     with associated(own_title, peer, [PUSH_MODEL], handlers=handlers) as association:
         # pynetdicom serves a report on a thread of its own, whose answer would race our release.
         inbox: SimpleQueue[tuple[Any, int]] = SimpleQueue()
-        association._serve_request = lambda *message: inbox.put(message)  # type: ignore[method-assign,assignment]
+        association._serve_request = lambda *message: inbox.put(message)  # type: ignore[method-assign]
         reply, _ = association.send_n_action(
             action, REQUEST_ACTION, PUSH_MODEL, WELL_KNOWN_INSTANCE
         )

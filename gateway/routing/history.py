@@ -130,8 +130,10 @@ class History:
 
     def _only_the_bladders(self, organs: frozenset[str]) -> bool:
         """A man's cystectomy takes the prostate too, whether or not it has a tumour."""
-        return (self.organ, organs) == ("bladder", {"bladder", "prostate"}) and not any(
-            "prostate" in d.fact.site.organs for d in self.chart.diagnoses
+        return (
+            self.organ == "bladder"
+            and organs == {"bladder", "prostate"}
+            and not any("prostate" in d.fact.site.organs for d in self.chart.diagnoses)
         )
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -51,14 +52,18 @@ def program(name):
 
 
 def free_port():
-    """A free loopback port. None is given twice, since its first taker may bind it later."""
+    """A free loopback port. None is given twice, since its first taker may bind it later.
+
+    So each test process has ports of its own, below those that the system hands out.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(12000 + worker, 32000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
     while True:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        if port not in _ports_given:
+        if (port := secrets.choice(ports)) not in _ports_given:
             _ports_given.add(port)
-            return port
+            with socket.socket() as probe, contextlib.suppress(OSError):
+                probe.bind(("127.0.0.1", port))
+                return port
 
 
 def wait_for(condition, timeout=60, what=""):
