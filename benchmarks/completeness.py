@@ -1,7 +1,8 @@
 """The time from the end of an association to the published result, by how a study is found whole.
 
+    python -m benchmarks.completeness [ROUNDS]
+
 One service has the same Orthanc as three peers, which take turns.
-Usage: python -m benchmarks.completeness [ROUNDS]
 """
 
 import json

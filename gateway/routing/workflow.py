@@ -4,7 +4,7 @@
        ▲        │                 │
        └─ fetch ┴◀──── search ◀───┘
 
-Intake (`intake.receive`) runs on the listener's thread. Each function below is one short durable
+Intake (`inflow.Inflow`) runs on the listener's thread. Each function below is one short durable
 job. Jobs never wait: they leave a row with a due time, and `dispatch` starts the next job for it.
 A step that a crash interrupted runs again, so every step may be repeated. Steps pass only ids.
 """

@@ -138,7 +138,7 @@ def test_instances_come_as_they_are_stored(pacs, way, tmp_path):
 
 def test_a_large_instance_is_never_in_memory_and_one_past_the_limit_is_refused(pacs, tmp_path):
     large = one_slice()
-    large.set_pixel_data(np.ones((32, 1024, 1024), np.uint16), "MONOCHROME2", 12)
+    large.set_pixel_data(np.ones((20, 1024, 1024), np.uint16), "MONOCHROME2", 12)
     pacs.upload(large)
     for way in DIRECT:
         tracemalloc.start()

@@ -122,11 +122,13 @@ def test_a_new_route_is_backfilled_on_studies_that_are_here_without_sending(pacs
     assert outward(ward) == ([], []) and len(audited(ward, "receive")) == len(study)
 
 
-def test_live_work_goes_first_and_an_interrupted_backfill_resumes(pacs, at_pacs, monkeypatch):
+def test_live_work_goes_first_and_an_interrupted_backfill_resumes(
+    pacs, at_pacs, postgres, monkeypatch
+):
     old = [kidney_study(who, tumours=())[:2] for who in ("P2", "P3")]
     live = kidney_study(day="2020-03-20")
     pacs.upload(*live, *old[0], *old[1])
-    ward = at_pacs()
+    ward = at_pacs(database=postgres.new_database())
     job, started, start = queued(ward), [], ward.start
     ward.receive(live).pass_time(hours=1)
 
@@ -153,6 +155,7 @@ def test_live_work_goes_first_and_an_interrupted_backfill_resumes(pacs, at_pacs,
     assert job.progress() == ({"done": 1, "pending": 1}, "pacs does not answer")
     ward.pass_time(minutes=6).settle()
     assert job.progress()[0] == {"done": 2} and len(audited(ward, "receive")) == len(live) + 4
+    assert job.cases() == {"held": 2}
 
 
 def test_a_study_that_is_not_the_listed_patients_is_refused(pacs, at_pacs):

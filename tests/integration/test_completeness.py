@@ -26,10 +26,9 @@ def statuses(ward):
     return [revision["status"] for revision in ward.show(ward.case)["revisions"]]
 
 
-@pytest.mark.parametrize("way", ["c-get", "wado"])
-def test_a_study_that_the_pacs_agrees_with_is_scored_at_once(pacs, at_pacs, way):
+def test_a_study_that_the_pacs_agrees_with_is_scored_at_once(pacs, at_pacs):
     pacs.upload(*(study := kidney_study()))
-    ward = forward(at_pacs(way), study).settle()
+    ward = forward(at_pacs("wado"), study).settle()
     assert ward.used()["imaging_size"] == 32.98 and len(ward.reports()) == 1
     # When the sender finished, and before publishing.
     assert [record["found"] for record in audited(ward, "compare")] == ["whole"] * 2

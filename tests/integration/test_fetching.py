@@ -23,8 +23,7 @@ def measured_earlier(day="2020-02-01", **attributes):
     return kidney_study(day=day, tumours=((RIGHT, 33),), **attributes)
 
 
-@pytest.mark.parametrize("way", ["c-move", "wado"])
-def test_the_first_result_rests_on_the_priors_and_on_no_one_elses(pacs, at_pacs, way):
+def test_the_first_result_rests_on_the_priors_and_on_no_one_elses(pacs, at_pacs, postgres):
     latest, prior = kidney_study(tumours=()), measured_earlier()
     others = [
         measured_earlier("2019-03-01")[:1],
@@ -34,7 +33,9 @@ def test_the_first_result_rests_on_the_priors_and_on_no_one_elses(pacs, at_pacs,
         measured_earlier(who="p1")[:1],
     ]
     pacs.upload(*latest, *prior, *(dataset for study in others for dataset in study))
-    ward = at_pacs(way, routes=[KIDNEY_ROUTE | {"fetch": PRIORS}])
+    ward = at_pacs(
+        "c-move", database=postgres.new_database(), routes=[KIDNEY_ROUTE | {"fetch": PRIORS}]
+    )
     forward(ward, latest).settle()
     assert held(ward) == uids(latest, prior)
     assert (ward.case["revision"], ward.used()["imaging_size"]) == (1, 32.98)

@@ -180,7 +180,8 @@ def test_lung(hospital, medplum, shared, oncogate, tmp_path):
 
     oncogate(
         "score",
-        study,
+        study / "ct",
+        study / "nodule-mark-sr.dcm",
         "--model",
         "lung-nodule",
         "--fhir",

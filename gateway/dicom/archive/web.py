@@ -16,7 +16,7 @@ from pydicom.datadict import dictionary_VR, tag_for_keyword
 from gateway.dicom import multipart, web_client
 from gateway.dicom.archive import terms
 from gateway.dicom.archive.terms import Find, Level, NotRetrieved, Request, Sink, Truncated
-from gateway.dicom.refusals import OUT_OF_RESOURCES, Refused, past
+from gateway.dicom.refusals import OUT_OF_RESOURCES, Refused
 from gateway.errors import Outage
 from gateway.settings import Peer
 
@@ -121,23 +121,14 @@ class Web:
         raise Outage(f"{self.peer.name} did not answer in DICOM JSON; check dicomweb.url")
 
     def _take(self, reply: httpx.Response, sink: Sink) -> list[Refused]:
-        name, refusals, size = self.peer.name, [], 0
+        name, refusals = self.peer.name, []
         if reply.status_code in (204, 400, 404, 406, 410, 500):
             raise NotRetrieved(f"{name} answered a retrieval with HTTP {reply.status_code}")
         web_client.check(self.peer, reply)
 
-        def chunks() -> Iterator[bytes]:
-            nonlocal size
-            for chunk in reply.iter_bytes():
-                if size > sink.limit:
-                    raise past("instance_size")
-                size += len(chunk)
-                yield chunk
-
         content_type = reply.headers.get("Content-Type", "")
         try:
-            for part in multipart.parts(content_type, chunks(), sink.spool):
-                size = 0
+            for part in multipart.parts(content_type, reply.iter_bytes(), sink.spool, sink.limit):
                 try:
                     sink.take(part)
                 except Refused as refusal:
