@@ -110,7 +110,7 @@ class Labels:
         if not self.catalogue.organs[self.organ].paired:
             return None
         stated = self.catalogue.sides(*labels)
-        seen = None if x is None or self._is_ultrasound(origin) else self._position(x)
+        seen = None if x is None or self._is_ultrasound(origin) else self._position(x, origin)
         if seen and stated and seen not in stated:
             raise Held(f"a lesion is labelled {min(stated)}, but lies on the {seen}")
         return seen or (min(stated) if len(stated) == 1 else None)
@@ -130,10 +130,17 @@ class Labels:
         slices = (one for instance in self.study.images for one in placed(instance)[:1])
         return list({one.instance.header.series_uid: one for one in slices}.values())
 
-    def _position(self, x: float) -> Side | None:
-        """The scanner's origin and the middle of the images must agree, as either can be off."""
-        slices = self._one_of_each_series
-        axial = [one.plane for one in slices if one.axial and one.instance.header.modality != "US"]
+    def _position(self, x: float, origin: Origin) -> Side | None:
+        """The scanner's origin and the middle of the widest images must agree, as either can be
+        off. A narrower field may be centred on the lesion itself."""
+        slices = [
+            one
+            for one in self._one_of_each_series
+            if one.axial and one.instance.header.modality != "US"
+        ]
+        own = [one for one in slices if one.frame_of_reference == origin.frame_of_reference]
+        widths = {one.plane: one.plane.columns * one.plane.spacing[1] for one in own or slices}
+        axial = [plane for plane, width in widths.items() if width == max(widths.values())]
         middles = [transform(plane_affine(p), (0, p.rows / 2, p.columns / 2))[0] for p in axial]
         offsets = x - np.array([0, *middles])
         if not middles or np.abs(offsets).min() < MIDLINE_MM or np.ptp(np.sign(offsets)):

@@ -221,3 +221,17 @@ def test_a_gtv_marks_a_nodule_for_the_lung_model(ward):
     ward.record(records.patient("P1", "male", "1950-01-01"))
     ward.receive([*chest.slices, structure_set(chest.slices, ("GTV", "GTV", drawn))]).settle()
     assert measured(ward) == pytest.approx([14], abs=1.5)
+
+
+def sitting(ct, spacing=(5, 4, 4)):
+    """Another series in the same frame of reference."""
+    keywords = ("StudyInstanceUID", "FrameOfReferenceUID")
+    return blank_ct((6, 64, 64), spacing, **{keyword: ct[0].get(keyword) for keyword in keywords})
+
+
+def test_a_small_field_around_a_tumour_does_not_take_its_side(tmp_path, ct):
+    close = sitting(ct, (5, 2, 2))
+    for one in close:
+        one.ImagePositionPatient[0] += 70
+    found = find(tmp_path, *ct, *close, write("SR", ct, SECOND, (46, 20, 3)))
+    assert (sizes(found.on("right")), sizes(found.on("left"))) == ([20], [60])
