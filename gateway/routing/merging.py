@@ -72,7 +72,18 @@ def _replaces(new: Paper, old: Paper, denials: list[Sighting]) -> bool:
         return False
     if new.reading.name and new.reading.name == old.reading.name and labels & earlier:
         return new.reading.series == old.reading.series
-    return any(_redraws(one, lesion) for one in (*new.lesions, *denials) for lesion in old.lesions)
+    return any(
+        _redraws(one, lesion) and (one in denials or not _adds_to(one, lesion))
+        for one in (*new.lesions, *denials)
+        for lesion in old.lesions
+    )
+
+
+def _adds_to(new: Sighting, old: Sighting) -> bool:
+    """An arrow at a measured lesion, or its density in a circle, says nothing of its length."""
+    if not old.length_mm or old.loose or new.drawing.fault or (new.size and not new.loose):
+        return False
+    return not new.drawing.figures or (comparable(new, old) and _apart(new, old) <= _reach(old))
 
 
 def _one_author(one: Paper, other: Paper) -> bool:
@@ -83,6 +94,8 @@ def _retracks(new: Paper, lesion: Sighting) -> bool:
     """A tracking UID is one lesion's name. A line and an outline of it stand side by side."""
     tracked = lesion.drawing.tracking_uid
     alike = [d for d in new.claims if (d.number is None) == (lesion.drawing.number is None)]
+    remarks = [one.drawing for one in new.lesions if _adds_to(one, lesion) and not one.mask]
+    alike = [drawing for drawing in alike if drawing not in remarks]
     others = new.others if new.kind == lesion.paper.kind else new.denials
     told = [*alike, *(d for d in others if d.label and not d.other)]
     return bool(tracked) and any(drawing.tracking_uid == tracked for drawing in told)

@@ -235,3 +235,15 @@ def test_a_small_field_around_a_tumour_does_not_take_its_side(tmp_path, ct):
         one.ImagePositionPatient[0] += 70
     found = find(tmp_path, *ct, *close, write("SR", ct, SECOND, (46, 20, 3)))
     assert (sizes(found.on("right")), sizes(found.on("left"))) == ([20], [60])
+
+
+def test_a_later_density_or_arrow_leaves_the_length_standing(tmp_path, ct):
+    line = scoord(ct[2], "POLYLINE", [(4, 4), (4, 24)])
+    density = number(("112031", "DCM", "Attenuation Coefficient"), 80, unit="[hnsf'U]")
+    first = report(ct[2], group(line, tracking="2.25.7"))
+    for drawn in ([], [scoord(ct[2], "CIRCLE", [(4, 14), (5, 14)])]):
+        later = report(ct[2], group(*drawn, density, tracking="2.25.7"), time="10")
+        assert sizes(find(tmp_path, *ct, first, later)) == [80]
+    ruler = report(ct[2], ohif("Length", "Renal mass", number(LONG_AXIS, 80, line)))
+    arrow = ohif("ArrowAnnotate", "Renal mass", scoord(ct[2], "POINT", [(4, 14)]))
+    assert sizes(find(tmp_path, *ct, ruler, report(ct[2], arrow, time="10"))) == [80]
