@@ -76,7 +76,14 @@ def _replaces(new: Paper, old: Paper, denials: list[Sighting]) -> bool:
         _redraws(one, lesion) and (one in denials or not _adds_to(one, lesion))
         for one in (*new.lesions, *denials)
         for lesion in old.lesions
+        if not _on_other_series(one, lesion)
     )
+
+
+def _on_other_series(one: Sighting, other: Sighting) -> bool:
+    """Work on another phase is no later state of the work on this one."""
+    first, second = one.origin.series, other.origin.series
+    return bool(first and second) and first.isdisjoint(second)
 
 
 def _adds_to(new: Sighting, old: Sighting) -> bool:

@@ -247,3 +247,11 @@ def test_a_later_density_or_arrow_leaves_the_length_standing(tmp_path, ct):
     ruler = report(ct[2], ohif("Length", "Renal mass", number(LONG_AXIS, 80, line)))
     arrow = ohif("ArrowAnnotate", "Renal mass", scoord(ct[2], "POINT", [(4, 14)]))
     assert sizes(find(tmp_path, *ct, ruler, report(ct[2], arrow, time="10"))) == [80]
+
+
+@pytest.mark.parametrize("kind", ["OHIF", "SEG", "RTSTRUCT"])
+def test_one_lesion_drawn_again_on_another_phase_removes_no_other(tmp_path, ct, kind):
+    venous = sitting(ct)
+    first, second = write(kind, ct, FIRST, SECOND, LEFT), write(kind, venous, SECOND, time="100000")
+    found = find(tmp_path, *ct, *venous, first, second)
+    assert (sizes(found.on("right")), sizes(found.on("left"))) == ([60, 20], [20])
