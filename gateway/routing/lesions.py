@@ -131,7 +131,9 @@ def _unsure_twin(lesion: Sighting, others: list[Sighting]) -> Sighting | None:
     blind = (
         other
         for other in others
-        if other.paper is not lesion.paper and not merging.comparable(lesion, other)
+        if other.paper is not lesion.paper
+        and not merging.comparable(lesion, other)
+        and not merging.dwarfs(lesion, other)
     )
     return next((other for other in blind if other.mask or abs(other.size - lesion.size) < 1), None)
 

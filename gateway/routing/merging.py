@@ -168,8 +168,15 @@ def _is_overruled(one: Sighting, first: Sighting) -> bool:
 
 def _outmeasures(one: Sighting, first: Sighting) -> bool:
     """A newer but smaller drawing of a part of a lesion, or of its short axis, is no correction."""
+    if dwarfs(one, first):
+        return True
     alike = bool(one.mask) == bool(first.mask) and one.loose == first.loose
     return alike and one.size > first.size and comparable(one, first) and not _redraws(first, one)
+
+
+def dwarfs(line: Sighting, outline: Sighting) -> bool:
+    """An outline under half as long as a line shows a part of that lesion, or another one."""
+    return bool(outline.mask) and not (line.mask or line.loose) and line.size > 2 * outline.size
 
 
 def comparable(one: Sighting, other: Sighting) -> bool:

@@ -255,3 +255,12 @@ def test_one_lesion_drawn_again_on_another_phase_removes_no_other(tmp_path, ct, 
     first, second = write(kind, ct, FIRST, SECOND, LEFT), write(kind, venous, SECOND, time="100000")
     found = find(tmp_path, *ct, *venous, first, second)
     assert (sizes(found.on("right")), sizes(found.on("left"))) == ([60, 20], [20])
+
+
+def test_a_small_outline_does_not_displace_a_far_longer_line(tmp_path, ct):
+    voxels = np.zeros((6, 64, 64), bool)
+    voxels[2, 9:12, 8:11] = True
+    part = segmentation(ct, (NEOPLASM, "Renal mass, solid part", voxels))
+    assert sizes(find(tmp_path, *ct, write("SR", ct, FIRST), part)) == [60]
+    length = report(ct[2], group(number(LONG_AXIS, 85)))
+    assert sizes(find(tmp_path, *ct, write("SEG", ct, SECOND), length)) == [85, 20]
