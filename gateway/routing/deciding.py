@@ -38,9 +38,12 @@ class Scorable:
             exclude_defaults=True
         )
         lesions = [outline.mask for outline in self.evidence.outlines]
+        # Every line is a finding, and a segmenter's findings take their marks' sides.
+        segments = self.model.manifest.segmenter
+        marks = [m.side if segments else m.length_mm for m in self.evidence.marks]
         content = (
             f"{self.model.manifest.name} {self.model.manifest.version} {basis} "
-            f"{[m.bits for m in lesions]}"
+            f"{[m.bits for m in lesions]} {sorted(filter(None, marks), key=str)}"
         )
         return hashlib.sha256(content.encode()).hexdigest()
 

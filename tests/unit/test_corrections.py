@@ -264,3 +264,10 @@ def test_a_small_outline_does_not_displace_a_far_longer_line(tmp_path, ct):
     assert sizes(find(tmp_path, *ct, write("SR", ct, FIRST), part)) == [60]
     length = report(ct[2], group(number(LONG_AXIS, 85)))
     assert sizes(find(tmp_path, *ct, write("SEG", ct, SECOND), length)) == [85, 20]
+
+
+def test_a_smaller_line_that_is_added_or_rejected_makes_a_revision(ward, ct):
+    small = write("SR", ct, SECOND, time="100000")
+    ward.record(*kidney_record()).receive([*ct, write("SR", ct, FIRST)]).settle()
+    assert measured(ward.receive([small]).settle()) == [60, 20]
+    assert measured(ward.receive([rejection(small)]).settle()) == [60]
