@@ -8,7 +8,7 @@ import numpy as np
 from pydicom import Dataset, uid
 
 from gateway.dicom import marks
-from gateway.dicom.headers import concept, text, values
+from gateway.dicom.headers import concept, nested, text, values
 from gateway.dicom.marks import Drawing, Figure, Reading
 from gateway.dicom.studies import Instance
 
@@ -53,7 +53,23 @@ def _drawings(report: Dataset) -> list[Drawing]:
     marks.at_most(len(groups), marks.MAX_DRAWINGS, "measurement groups")
     if not groups and any(map(_is_shape, _walk(report))):
         raise marks.Unusable("its coordinates are in no TID 1500 measurement group")
-    return [_drawing(report, group) for group in groups]
+    drawings, foreign = [_drawing(report, group) for group in groups], _of_other_studies(report)
+    return [
+        replace(drawing, other="on another study")
+        if drawing.figures and all(figure.image in foreign for figure in drawing.figures)
+        else drawing
+        for drawing in drawings
+    ]
+
+
+def _of_other_studies(report: Dataset) -> set[str]:
+    """A comparison repeats what was measured on an earlier scan."""
+    return {
+        str(image)
+        for study in report.get("PertinentOtherEvidenceSequence") or ()
+        if text(study, "StudyInstanceUID") != text(report, "StudyInstanceUID")
+        for image in nested(study, "ReferencedSOPInstanceUID")
+    }
 
 
 def _drawing(report: Dataset, group: Dataset) -> Drawing:

@@ -18,6 +18,7 @@ from tests.drawings import (
     find,
     graphic,
     group,
+    item,
     number,
     ohif,
     presentation,
@@ -271,3 +272,15 @@ def test_a_smaller_line_that_is_added_or_rejected_makes_a_revision(ward, ct):
     ward.record(*kidney_record()).receive([*ct, write("SR", ct, FIRST)]).settle()
     assert measured(ward.receive([small]).settle()) == [60, 20]
     assert measured(ward.receive([rejection(small)]).settle()) == [60]
+
+
+def test_a_measurement_on_a_prior_study_is_no_lesion_of_this_one(tmp_path, ct):
+    prior = blank_ct((1, 64, 64), (5, 4, 4))[0]
+    groups = (
+        group(number(LONG_AXIS, size, scoord(image, "POLYLINE", [(4, 4), (4, 4 + size / 4)])))
+        for image, size in ((ct[2], 40), (prior, 72))
+    )
+    series = [item(ReferencedSOPSequence=[cite(prior)])]
+    cited = [item(StudyInstanceUID=prior.StudyInstanceUID, ReferencedSeriesSequence=series)]
+    found = find(tmp_path, *ct, report(ct[2], *groups, PertinentOtherEvidenceSequence=cited))
+    assert sizes(found) == [40] and None not in found.series.values()
