@@ -77,10 +77,18 @@ def _requests(site: Site, peer: Peer, row: Retrieval) -> list[Request] | None:
         contents = catalogue.contents(row.study_uid, asked, peer.retrieve_with == "c-get")
     if not {one.uid for one in contents if one.count}.issuperset(row.series):
         raise NotRetrieved(f"{peer.name} no longer lists the series")
-    held = _receipts(site, row)
+    held = Receipts(()) if _has_moved(site, row) else _receipts(site, row)
     requests = (one.request(row.study_uid, held.series.get(one.uid, ())) for one in contents)
     unnamed = {uid for uid, match in asked.items() if not (row.series or match.get("Manufacturer"))}
     return [replace(r, maybe_ours=r.series in unnamed) for r in requests if r]
+
+
+def _has_moved(site: Site, row: Retrieval) -> bool:
+    """An archive that corrects a study's patient may keep its UIDs, and our copy is then stale."""
+    with site.database.read() as session:
+        study = session.scalar(select(StudyRow).filter_by(uid=row.study_uid))
+    who = study.patient if study else None
+    return bool(who and (who.value != row.patient or row.system not in (None, who.system)))
 
 
 def _retrieve(site: Site, peer: Peer, row: Retrieval, requests: list[Request]) -> None:

@@ -170,6 +170,16 @@ def test_a_study_that_is_not_the_listed_patients_is_refused(pacs, at_pacs):
     assert job.failures() == [(study[0].StudyInstanceUID, "pacs gave instances of another patient")]
 
 
+def test_a_study_that_the_pacs_has_moved_is_fetched_again(pacs, at_pacs):
+    pacs.upload(*(study := kidney_study()))
+    ward = backfilled(at_pacs()).record(*kidney_record("P2"))
+    pacs.clear()
+    for dataset in study:
+        dataset.PatientID = "P2"
+    pacs.upload(*study)
+    assert [report.PatientID for report in backfilled(ward, deliver=True).reports()] == ["P2"]
+
+
 def test_the_command_has_the_running_service_do_it(tmp_path, oncogate):
     service, listed = OncoGate(tmp_path / "oncogate"), tmp_path / "list.csv"
     listed.write_text("Export\n\nMRN;Accession Number\nP1;A1\nP1;007\n", "utf-8-sig")
