@@ -147,11 +147,13 @@ def _take_answer(listing: Listing, answer: list[archive.Series], held: Receipts)
     """Returns the series that are whole. One that is not listed at all stays as it was known."""
     counts, lacking, whole = dict(listing.counts), dict(listing.lacking), set()
     for series in (series for series in answer if series.count):
-        listing.growing |= series.count > counts.get(series.uid, series.count)
-        here, counts[series.uid] = held.series[series.uid], series.count
+        here = held.series[series.uid]
+        size = series.size(here)
+        listing.growing |= size > counts.get(series.uid, size)
+        counts[series.uid] = size
         missing = sorted(set(series.instances) - here)
         lacking.pop(series.uid, None)
-        if series.count > len(here) + len(missing):
+        if size > len(here) + len(missing):
             lacking[series.uid] = []
         elif missing:
             lacking[series.uid] = missing

@@ -8,7 +8,9 @@ import pytest
 
 from gateway.dicom import archive
 from gateway.routing import completeness, results
-from tests.archives import WAYS, audited, forward, held, uids
+from tests.archives import WAYS, audited, forward, held, open_ward_at, uids
+from tests.servers import Orthanc
+from tests.servers.process import free_port
 from tests.ward import kidney_record, kidney_study
 
 NO_RETRIEVAL = {"retrieve_with": "none"}
@@ -161,6 +163,22 @@ def test_a_pacs_that_never_answers_costs_one_time_out(at_pacs, queries, monkeypa
         for who in ("P1", "P2", "P3"):
             forward(ward.record(*kidney_record(who)), kidney_study(who)).settle()
     assert [case["state"] for case in ward.cases()] == ["scored"] * 3 and len(queries) == 1
+
+
+def test_a_list_that_is_silently_cut_short_hides_no_slice(tmp_path, monkeypatch):
+    options = {"forwards": False, "dicomweb": True, "LimitFindInstances": 5}
+    with (
+        Orthanc(tmp_path / "pacs", free_port(), **options) as pacs,
+        open_ward_at(pacs, tmp_path, monkeypatch, "wado") as ward,
+    ):
+        pacs.upload(*(study := kidney_study()))
+        uid, series = study[0].StudyInstanceUID, study[0].SeriesInstanceUID
+        with archive.querying("ONCOGATE", ward.site.settings.peer("pacs")) as catalogue:
+            (listed,) = catalogue.contents(uid, {series: catalogue.series(uid)[series]})
+        lost = next(each for each in study if each.SOPInstanceUID not in listed.instances)
+        forward(ward.record(*kidney_record()), [each for each in study if each is not lost])
+        ward.settle().pass_time(hours=1).settle().pass_time(seconds=6).settle()
+        assert held(ward) == uids(study) and statuses(ward) == ["preliminary"]
 
 
 def test_a_study_of_no_use_is_not_asked_about_again_or_fetched(pacs, at_pacs, queries):

@@ -69,13 +69,20 @@ class Series:
     count: int = 0
     # The archive has said so, or its own count is higher than its list is long.
     partial: bool = False
+    stated: int = 0
+
+    def size(self, held: Collection[str]) -> int:
+        """The archive's own count is believed once its list is seen to leave instances out."""
+        cut = self.partial and any(uid not in self.instances for uid in held)
+        return max(self.count, self.stated) if cut else self.count
 
     def request(self, study: str, held: Collection[str] = ()) -> Request | None:
         """What to ask for, given the instances that are here already."""
         missing = tuple(uid for uid in self.instances if uid not in held)
         classes = frozenset(filter(None, self.instances.values()))
-        if not held or self.count > len(held) + len(missing):
-            return Request(study, self.uid, (), classes, self.count)
+        size = self.size(held)
+        if not held or size > len(held) + len(missing) or (missing and self.stated > size):
+            return Request(study, self.uid, (), classes, size)
         return Request(study, self.uid, missing, classes, len(missing)) if missing else None
 
 
@@ -146,8 +153,8 @@ class Catalogue:
                     found[self._uid(match, "SOPInstanceUID")] = text(match, "SOPClassUID")
         except Truncated:
             return Series(series, found, max(count, len(found) + 1), partial=True)
-        # A stored count may be stale, so it casts doubt on the list and never overrules it.
-        return Series(series, found, len(found), partial=count > len(found))
+        # A stored count may be stale, so by itself it only casts doubt on the list.
+        return Series(series, found, len(found), partial=count > len(found), stated=count)
 
     def _during(self, keys: dict[str, str], span: Span, cap: int = 0) -> list[Dataset]:
         """An answer that is cut short, or is long enough to have been, is asked for in halves.
