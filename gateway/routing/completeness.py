@@ -17,6 +17,7 @@ from gateway.logs import failure, log
 from gateway.routing import listings, revisions
 from gateway.routing.arrivals import wake_patient
 from gateway.routing.listings import BRIEF_WAIT, Receipts
+from gateway.routing.roles import BACKFILL
 from gateway.settings import Peer
 from gateway.site import Site
 from gateway.store import audit
@@ -166,8 +167,9 @@ def _take_answer(listing: Listing, answer: list[archive.Series], held: Receipts)
 
 def _next(listing: Listing) -> datetime | None:
     received = listing.study.received_at
-    # What was fetched had long been at rest.
-    waits = () if listing.study.roles else RECHECKS
+    # Only a study that no live result can rest on is spared them.
+    roles = {listing.study.roles.get(route) for route in listing.study.routes}
+    waits = () if roles == {BACKFILL} else RECHECKS
     later = [received + wait for wait in waits if received + wait > now()]
     if listing.lacking and now() < received + PURSUE_FOR:
         later.append(now() + RECHECKS[-1])

@@ -180,6 +180,14 @@ def test_a_study_that_the_pacs_has_moved_is_fetched_again(pacs, at_pacs):
     assert [report.PatientID for report in backfilled(ward, deliver=True).reports()] == ["P2"]
 
 
+def test_a_delivered_study_that_was_fetched_too_early_is_completed(pacs, at_pacs):
+    study = kidney_study()
+    pacs.upload(*study[2:])
+    ward = backfilled(at_pacs(), routes=["kidney"], deliver=True)
+    pacs.upload(*study[:2])
+    assert held(ward.pass_time(seconds=31).settle().pass_time(seconds=6).settle()) == uids(study)
+
+
 def test_the_command_has_the_running_service_do_it(tmp_path, oncogate):
     service, listed = OncoGate(tmp_path / "oncogate"), tmp_path / "list.csv"
     listed.write_text("Export\n\nMRN;Accession Number\nP1;A1\nP1;007\n", "utf-8-sig")
