@@ -22,6 +22,10 @@ def admit(site: Site, peer: Peer, header: Header) -> None:
         asked = session.scalars(query.where(Retrieval.open_until > now())).all()
     named = [row for row in asked if not row.series or header.series_uid in row.series]
     if any(row.patient == who.id and row.system in (None, who.system or "") for row in named):
+        # This archive marks its answers, so whatever it sends unmarked is live.
+        for row in (row for row in named if row.moved_after and row.peer == peer.name):
+            with site.database.write() as session:
+                session.get_one(Retrieval, row.id).moved_after = None
         return
     with site.database.write() as session:
         for row in named:

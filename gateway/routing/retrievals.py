@@ -46,16 +46,12 @@ def fetch(site: Site, retrieval_id: str) -> None:
     except Exception as crash:
         log.error("retrieval.crashed", retrieval=row.id, **failure(crash))
         error = NotRetrieved(f"internal error ({type(crash).__name__})")
-    held = _receipts(site, row)
     with site.database.write() as session:
         row = session.get_one(Retrieval, retrieval_id)
         row.state, row.error = SKIPPED if requests is None else DONE, None
         paused, row.due_at, row.open_until = row.due_at is None, None, now() + OPEN_FOR
         if error:
             _put_off(session, row, error, listed=requests is not None, paused=paused)
-        if row.moved_after and any(r.fetched and r.arrival > row.moved_after for r in held.rows):
-            # This archive marks its answers, so whatever it sends unmarked is live.
-            row.moved_after = None
         _tell(session, row)
     site.nudge()
 
@@ -99,7 +95,15 @@ def _retrieve(site: Site, peer: Peer, row: Retrieval, requests: list[Request]) -
             session.get_one(Retrieval, row.id).moved_after = row.moved_after or asked
     take = partial(intake.accept, site, peer, fetched=True)
     sink = archive.Sink(site.spool, take, site.settings.dicom.limits.instance_size)
-    archive.retrieve(site.settings.dicom.ae_title, peer, requests, sink)
+    try:
+        archive.retrieve(site.settings.dicom.ae_title, peer, requests, sink)
+    except NotRetrieved:
+        intake.record_backlog(site)
+        if not row.moved_after and _receipts(site, row).last() == before.last():
+            # It was turned down whole, so what comes later is no answer to it.
+            with site.database.write() as session:
+                session.get_one(Retrieval, row.id).moved_after = None
+        raise
     intake.record_backlog(site)
     held, idle_since = _receipts(site, row), time.monotonic()
     while peer.retrieve_with == "c-move" and not all(_came(r, before, held) for r in requests):

@@ -33,6 +33,10 @@ def add_instances(session: Session, receipts: Sequence[Receipt], quiet: timedelt
     same_uid = InstanceRow.sop_uid.in_({receipt.header.sop_uid for receipt in receipts})
     versions = session.execute(select(InstanceRow.digest, InstanceRow.study_id).where(same_uid))
     known = dict(versions.all())
+    # A copy that we asked for must not hide a push that routing has yet to see.
+    unseen = select(InstanceRow.digest).join(StudyRow).where(same_uid, ~InstanceRow.fetched)
+    unseen = unseen.where(InstanceRow.arrival > StudyRow.routed_through)
+    pushed = set(session.scalars(unseen)) if known else set()
     new: dict[str, dict[str, Any]] = {}
     again = []
     for arrival, (header, digest, size, sender, system, fetched, _) in enumerate(receipts, first):
@@ -40,7 +44,7 @@ def add_instances(session: Session, receipts: Sequence[Receipt], quiet: timedelt
         if header.accession not in ("", study.accession):
             study.accession = header.accession
         if digest in known or digest in new:
-            again.append(latest | {"digest": digest})
+            again.append(latest | {"digest": digest, "fetched": fetched and digest not in pushed})
             continue
         study.instance_count += 1
         study.size_bytes += size

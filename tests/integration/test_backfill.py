@@ -2,6 +2,7 @@
 
 from datetime import date
 
+import httpx
 import pytest
 
 from gateway.dicom import archive, commands
@@ -186,6 +187,28 @@ def test_a_delivered_study_that_was_fetched_too_early_is_completed(pacs, at_pacs
     ward = backfilled(at_pacs(), routes=["kidney"], deliver=True)
     pacs.upload(*study[:2])
     assert held(ward.pass_time(seconds=31).settle().pass_time(seconds=6).settle()) == uids(study)
+
+
+def test_a_study_that_is_forwarded_while_it_is_fetched_is_live(pacs, at_pacs, monkeypatch):
+    pacs.upload(*kidney_study())
+    retrieve = archive.retrieve
+
+    def after_a_push(*arguments):
+        with httpx.Client(base_url=pacs.url, timeout=60, trust_env=False) as client:
+            client.post("/modalities/oncogate/store", json=client.get("/studies").json())
+        retrieve(*arguments)
+
+    monkeypatch.setattr(archive, "retrieve", after_a_push)
+    assert len(backfilled(at_pacs("c-move")).reports()) == 1
+
+
+def test_a_study_that_is_forwarded_after_a_refused_move_is_live(pacs, at_pacs, monkeypatch):
+    def refuse(*_):
+        raise archive.NotRetrieved("pacs answered a retrieval with status A702")
+
+    pacs.upload(*(study := kidney_study()))
+    monkeypatch.setattr(archive, "retrieve", refuse)
+    assert len(forward(backfilled(at_pacs("c-move")), study).settle().reports()) == 1
 
 
 def test_the_command_has_the_running_service_do_it(tmp_path, oncogate):
