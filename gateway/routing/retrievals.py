@@ -69,6 +69,9 @@ def _requests(site: Site, peer: Peer, row: Retrieval) -> list[Request] | None:
             for match in series.values()
         ):
             return None
+        if row.role == BACKFILL and _is_live(site, row) and not _has_moved(site, row):
+            # Another series would change what is delivered.
+            return []
         asked = {uid: match for uid, match in series.items() if uid in (row.series or series)}
         contents = catalogue.contents(row.study_uid, asked, peer.retrieve_with == "c-get")
     if not {one.uid for one in contents if one.count}.issuperset(row.series):
@@ -85,6 +88,13 @@ def _has_moved(site: Site, row: Retrieval) -> bool:
         study = session.scalar(select(StudyRow).filter_by(uid=row.study_uid))
     who = study.patient if study else None
     return bool(who and (who.value != row.patient or row.system not in (None, who.system)))
+
+
+def _is_live(site: Site, row: Retrieval) -> bool:
+    with site.database.read() as session:
+        study = session.scalar(select(StudyRow).filter_by(uid=row.study_uid))
+    taken = [name for name, why in study.routes.items() if why is None] if study else []
+    return study is not None and any(name not in study.roles for name in taken)
 
 
 def _retrieve(site: Site, peer: Peer, row: Retrieval, requests: list[Request]) -> None:

@@ -211,6 +211,11 @@ def test_a_study_that_is_forwarded_after_a_refused_move_is_live(pacs, at_pacs, m
     assert len(forward(backfilled(at_pacs("c-move")), study).settle().reports()) == 1
 
 
+def test_a_backfill_adds_nothing_to_a_live_study(pacs, at_pacs):
+    pacs.upload(*(study := kidney_study()))
+    assert outward(backfilled(forward(at_pacs(), study[:-1]).settle())) == ([], [])
+
+
 def test_the_command_has_the_running_service_do_it(tmp_path, oncogate):
     service, listed = OncoGate(tmp_path / "oncogate"), tmp_path / "list.csv"
     listed.write_text("Export\n\nMRN;Accession Number\nP1;A1\nP1;007\n", "utf-8-sig")
