@@ -49,6 +49,10 @@ class Identity:
     system: str | None
     id: str
 
+    def may_be(self, other: "Identity") -> bool:
+        systems = {self.system, other.system} - {None, ""}
+        return self.id == other.id and len(systems) < 2
+
 
 @dataclass(frozen=True)
 class Instance:
@@ -57,6 +61,7 @@ class Instance:
     digest: str
     # The identifier system that its sender was declared to use.
     peer_system: str | None = None
+    sender: str = ""
 
     def attributes(self) -> Dataset:
         if self.header.linked:
@@ -73,6 +78,8 @@ class Study:
     identities: frozenset[Identity]
     instances: dict[str, Instance]
     clashes: tuple[str, ...]
+    # What its archive says, if that lists it under another patient.
+    disowned: str | None = None
 
     @property
     def headers(self) -> list[Header]:
@@ -100,7 +107,7 @@ def assemble(
     uid: str, arrived: Sequence[Instance], identify: Callable[[Instance], Identity]
 ) -> Study:
     """`arrived` is in order of arrival. A resend under another patient replaces what came
-    before, even if that was rejected."""
+    before, even if that was rejected. One ID that two senders read differently is two patients."""
     versions, rejected = (
         defaultdict[str, list[Instance]](list),
         defaultdict[str, set[Identity]](set),
@@ -114,14 +121,22 @@ def assemble(
             versions[instance.header.sop_uid].append(instance)
     current: dict[str, Instance] = {}
     clashes: list[str] = []
+    identities: set[Identity] = set()
     for sop_uid, (*earlier, last) in sorted(versions.items()):
         if sop_uid in rejected and identify(last) in rejected[sop_uid]:
             continue
         current[sop_uid] = last
-        rivals = [i for i in earlier if identify(i) == identify(last)]
+        latest = {i.sender: i for i in (*earlier, last)}.values()
+        readings = {identify(i) for i in latest if _named(i) == _named(last) and i.peer_system}
+        identities |= {identify(last), *(readings - rejected.get(sop_uid, set()))}
+        rivals = [i for i in earlier if i.digest != last.digest and identify(i) == identify(last)]
         if not all(same_content(rival, last) for rival in rivals):
-            clashes += sorted(instance.digest for instance in (*rivals, last))
-    return Study(uid, frozenset(map(identify, current.values())), current, tuple(clashes))
+            clashes += sorted({instance.digest for instance in (*rivals, last)})
+    return Study(uid, frozenset(identities), current, tuple(clashes))
+
+
+def _named(instance: Instance) -> tuple[str, ...]:
+    return instance.header.patient_id, instance.header.issuer, instance.header.issuer_uri
 
 
 def same_content(one: Instance, other: Instance) -> bool:

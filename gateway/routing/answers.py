@@ -1,8 +1,12 @@
-"""Whether a fetched instance is what was asked for."""
+"""Whether what an archive gives or lists is what was asked for."""
 
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from sqlalchemy import select
+from sqlalchemy.orm import Session
 
 from gateway.dicom.headers import Header
 from gateway.dicom.refusals import OTHER_STUDY, Refused
@@ -11,7 +15,7 @@ from gateway.routing.identity import peer_system
 from gateway.settings import Peer
 from gateway.site import Site
 from gateway.store import audit
-from gateway.store.tables import Retrieval, now
+from gateway.store.tables import InstanceRow, Listing, Retrieval, now
 
 
 def admit(site: Site, peer: Peer, header: Header) -> None:
@@ -37,6 +41,32 @@ def admit(site: Site, peer: Peer, header: Header) -> None:
 
 def whose(site: Site, peer: Peer, header: Header) -> Identity:
     return site.issuers.identify(Instance(header, Path(), "", peer_system(site.settings, peer)))
+
+
+def moved_to(
+    site: Site, session: Session, listing: Listing, owners: Sequence[Header]
+) -> dict[str, Any] | None:
+    """The patient that a peer now gives a study to, if that is not the one it has here.
+
+    A peer that lists the study as it sent it has not moved it, though another has corrected it.
+    """
+    if not owners or not (peer := site.settings.peer(listing.peer)):
+        return listing.moved_to
+    # A list's issuer counts only if it is a known one, since archives make them up.
+    listed = [
+        Identity(whose(site, peer, owner).system if owner.issuer else None, owner.patient_id)
+        for owner in owners
+    ]
+    patient = listing.study.patient
+    ours = [Identity(patient.system, patient.value)] if patient else []
+    query = select(InstanceRow.header).filter_by(study_id=listing.study_id, peer=peer.name)
+    query = query.where(InstanceRow.header["modality"].as_string().is_distinct_from("KO"))
+    last = session.scalar(query.order_by(InstanceRow.arrival.desc()).limit(1))
+    if last and not listing.moved_to:
+        ours.append(whose(site, peer, Header.model_validate(last)))
+    if not ours or any(one.may_be(other) for one in listed for other in ours):
+        return None
+    return asdict(min(listed, key=repr))
 
 
 def may_be_of(site: Site, peer: Peer, listed: Header, who: Identity) -> bool:

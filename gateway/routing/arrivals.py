@@ -55,7 +55,7 @@ def route(site: Site, study_id: str) -> None:
             background = row.roles.get(matching.name) == BACKFILL
             _open_case(session, watch(session, matching, patient, background), study)
         watched = patient and session.scalar(select(Watch.id).filter_by(patient_id=patient.id))
-        listings.routed(site, session, row, held, bool(watched))
+        listings.routed(site, session, row, held, bool(watched), former not in (None, patient))
         _reject_elsewhere(session, row, held)
         for person in filter(None, {former, patient}):
             wake_patient(session, person)

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from gateway import metrics
 from gateway.errors import Outage
 from gateway.logs import failure, log
-from gateway.routing import fetching, gathering, overrides, revisions, shortfalls
+from gateway.routing import fetching, gathering, listings, overrides, revisions, shortfalls
 from gateway.routing.deciding import Scorable, Unscorable, decide
 from gateway.routing.gathering import Gathered, Holdings
 from gateway.routing.join import Candidate
@@ -335,16 +335,18 @@ def _without_record(
         for case in gathering.cases_of(session, watch_id):
             old = revisions.standing(case)
             studies = {revisions.anchor_study(old), *revisions.slide_studies(old)} if old else ()
-            moved = any(s and not _still_there(session, s, case.watch.patient) for s in studies)
+            who = case.watch.patient
+            moved = any(s and not _still_there(site, session, s, who) for s in studies)
             short = shortfalls.unweighed(case, old, gaps) if old and gaps else None
             refusal = _withdrawal(case) or (Withdrawn(MOVED) if moved else short or otherwise)
             drafts += refuse(session, case, refusal) if refusal else []
         return [draft.id for draft in drafts]
 
 
-def _still_there(session: Session, study_uid: str, patient: PatientRow) -> bool:
+def _still_there(site: Site, session: Session, study_uid: str, patient: PatientRow) -> bool:
     row = session.scalar(select(StudyRow).filter_by(uid=study_uid))
-    owner = row.patient if row and not row.mixed else None
+    disowned = row and listings.disowned(listings.of_studies(site, session, [row.id]))
+    owner = row.patient if row and not (row.mixed or disowned) else None
     return bool(
         owner and (owner.id == patient.id or (owner.record and owner.record == patient.record))
     )

@@ -12,9 +12,10 @@ from sqlalchemy.orm import Session
 
 from gateway import metrics
 from gateway.dicom import archive
+from gateway.dicom.headers import Header
 from gateway.errors import Outage
 from gateway.logs import failure, log
-from gateway.routing import listings, revisions
+from gateway.routing import answers, listings, revisions
 from gateway.routing.arrivals import wake_patient
 from gateway.routing.listings import BRIEF_WAIT, Receipts
 from gateway.routing.roles import BACKFILL
@@ -56,7 +57,7 @@ def check(site: Site, listing_id: str) -> None:
 
 
 def confirm(site: Site, revision_id: str) -> None:
-    """Asks about a draft's studies once more. If any has grown, `results.report` drops it."""
+    """Asks about a draft's studies once more. `results.report` drops it if any has changed."""
     with site.database.read() as session:
         draft = session.get(Revision, revision_id)
         if draft is None or draft.evidence is None:
@@ -85,27 +86,42 @@ def _compare(site: Site, before: Listing, scheduled: bool) -> None:
     peer, study = listings.queried(site, before.peer), before.study
     # A sender with an association for each instance is not asked after every one.
     sending = study.due_at and now() < study.received_at + BRIEF_WAIT and held.short_of(before)
-    answer = None
+    answer, owners = None, list[Header]()
     try:
         if peer and not sending:
-            answer = _ask(site, peer, study.uid, held.sent_by(peer.name))
+            answer, owners = _ask(site, peer, study.uid, held.sent_by(peer.name))
     except Exception as error:
         _fall_silent(site, before, error)
         return
     with site.database.write() as session:
         if listing := session.get(Listing, before.id):
+            _note_owner(site, session, listing, owners)
             _note(site, session, listing, answer, held.last(), scheduled)
             if scheduled and listing.due_at == before.due_at:
                 listing.due_at = None
             listing.due_at = min(filter(None, (listing.due_at, _next(listing))), default=None)
 
 
-def _ask(site: Site, peer: Peer, study: str, series: set[str]) -> list[archive.Series]:
+def _ask(
+    site: Site, peer: Peer, study: str, series: set[str]
+) -> tuple[list[archive.Series], list[Header]]:
     with archive.querying(site.settings.dicom.ae_title, peer, TIMEOUT_S) as catalogue:
         listed = {uid: match for uid, match in catalogue.series(study).items() if uid in series}
         answer = catalogue.contents(study, listed, classes=False)
+        owners = catalogue.owners(study)
     site.silent.pop(peer.name, None)
-    return answer
+    return answer, owners
+
+
+def _note_owner(site: Site, session: Session, listing: Listing, owners: list[Header]) -> None:
+    study, moved_to = listing.study, answers.moved_to(site, session, listing, owners)
+    if changed := moved_to != listing.moved_to:
+        listing.moved_to, listing.lacking_at, listing.fault = moved_to, now(), None
+        listings.start_afresh(session, listing)
+    if study.patient and moved_to and not study.due_at:
+        listings.pursue(site, session, listing, now())
+    if study.patient and changed:
+        wake_patient(session, study.patient)
 
 
 def _note(
@@ -123,12 +139,13 @@ def _note(
     if answer is not None:
         listing.through, listing.awaited = through, False
         outcome = "lacking" if listing.lacking else "whole" if agrees else "unknown"
+        outcome = "moved" if listing.moved_to else outcome
         audit.record(
             session, "compare", study.id, patient=study.patient_id, peer=listing.peer, found=outcome
         )
     if grown := set(listing.lacking) - was:
         listing.lacking_at = now()
-    if not listing.lacking or not was:
+    if not (listing.moved_to or (listing.lacking and was)):
         listing.fault = None
     if study.due_at:
         senders = {row.peer for row in held.rows if row.arrival > study.routed_through}
@@ -171,7 +188,7 @@ def _next(listing: Listing) -> datetime | None:
     roles = {listing.study.roles.get(route) for route in listing.study.routes}
     waits = () if roles == {BACKFILL} else RECHECKS
     later = [received + wait for wait in waits if received + wait > now()]
-    if listing.lacking and now() < received + PURSUE_FOR:
+    if (listing.lacking or listing.moved_to) and now() < received + PURSUE_FOR:
         later.append(now() + RECHECKS[-1])
     return min(later, default=None)
 

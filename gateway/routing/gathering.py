@@ -78,7 +78,9 @@ def holdings(site: Site, watch: Watch) -> Holdings:
         come = [r.study_uid for r in fetching.retrievals if r.state == listings.DONE]
         unrouted = select(StudyRow.id).where(StudyRow.uid.in_(come), StudyRow.patient_id.is_(None))
         arriving = bool(come and session.scalar(unrouted.where(StudyRow.due_at.is_not(None))))
-    studies = [study for load in loaders if (study := load()).instances]
+    disowned = listings.disowned(listed)
+    loaded = (study for load in loaders if (study := load()).instances)
+    studies = [replace(study, disowned=disowned.get(study.uid)) for study in loaded]
     matched = {row.uid for row in rows if row.routes.get(watch.route, "") is None}
     return Holdings(
         watch.patient,

@@ -55,6 +55,8 @@ def holds(study: Study, patient: Patient | None) -> Iterator[Hold]:
     if len(study.identities) > 1:
         named = sorted(f"{i.id!r} ({i.system or 'unknown issuer'})" for i in study.identities)
         yield Hold(f"the study carries more than one patient ID: {', '.join(named)}")
+    if study.disowned:
+        yield Hold(study.disowned)
     if study.clashes:
         yield _releasable(study, "an instance came twice with different content", *study.clashes)
     if patient is None:

@@ -101,33 +101,61 @@ def of_studies(site: Site, session: Session, study_ids: Collection[str]) -> list
     return [row for row in rows if queried(site, row.peer)]
 
 
-def routed(site: Site, session: Session, study: StudyRow, held: Receipts, matters: bool) -> None:
-    """Has each sender asked before the study is joined, if any route could use it."""
+def routed(
+    site: Site, session: Session, study: StudyRow, held: Receipts, matters: bool, moved: bool
+) -> None:
+    """Has each sender asked before the study is joined, if any route could use it.
+
+    `moved` says that the study has just changed patients here.
+    """
     for peer in sorted({row.peer for row in held.rows if queried(site, row.peer)}):
         listing = listing_of(session, study, peer)
         listing.lacking = held.short_of(listing)
+        if moved:
+            listing.moved_to = None
         if not matters:
             session.delete(listing)
         elif listing.through < held.last(peer):
             listing.due_at, listing.awaited = now(), peer not in site.silent
-        elif listing.lacking:
+        elif listing.lacking or listing.moved_to:
             pursue(site, session, listing, now())
 
 
 def pursue(site: Site, session: Session, listing: Listing, at: datetime) -> None:
-    """Asks for what is lacking, unless that has just been given up."""
+    """Asks for what is lacking, or once for a study that has moved, unless just given up."""
     peer, patient = site.settings.peer(listing.peer), listing.study.patient
     if not peer or not patient or peer.retrieve_with == "none":
         listing.fault = f"{listing.peer} is not set to be retrieved from"
         return
     row = session.scalar(select(Retrieval).filter_by(batch=listing.id))
     if row is None:
-        row = Retrieval(batch=listing.id, purpose=MISSING, peer=peer.name, state=DONE)
+        row = Retrieval(batch=listing.id, purpose=MISSING, peer=peer.name, state=SKIPPED)
         row.study_uid = listing.study.uid
-    if row.state == DONE or (row.state == FAILED and (row.open_until or at) <= at):
+    again = row.state == SKIPPED or (row.state == DONE and not listing.moved_to)
+    if again or (row.state == FAILED and (row.open_until or at) <= at):
         row.state, row.failures, row.due_at = PENDING, 0, at
     row.patient, row.system, row.series = patient.value, patient.system, sorted(listing.lacking)
+    if listing.moved_to:
+        row.patient, row.system, row.series = listing.moved_to["id"], listing.moved_to["system"], []
     session.add(row)
+
+
+def start_afresh(session: Session, listing: Listing) -> None:
+    """What was fetched, or given up, was for another patient."""
+    for row in session.scalars(select(Retrieval).filter_by(batch=listing.id)):
+        if row.state != RUNNING:
+            row.state, row.due_at = SKIPPED, None
+
+
+def disowned(listings: Sequence[Listing]) -> dict[str, str]:
+    """By study UID, what a peer says that lists it under another patient."""
+    found = {}
+    for listing in listings:
+        if listing.moved_to:
+            # Destinations are told why a result is withdrawn, so the other patient goes unnamed.
+            reason = f"{listing.peer} now lists the study under another patient"
+            found[listing.study.uid] = f"{reason}: {listing.fault}" if listing.fault else reason
+    return found
 
 
 def ask_again(session: Session, study_uids: Collection[str]) -> None:
@@ -137,7 +165,7 @@ def ask_again(session: Session, study_uids: Collection[str]) -> None:
     ):
         listing.due_at = now()
         for row in session.scalars(select(Retrieval).filter_by(batch=listing.id)):
-            if row.state in (PENDING, FAILED):
+            if row.state in (PENDING, FAILED) or (row.state == DONE and listing.moved_to):
                 row.state, row.failures, row.due_at = PENDING, 0, now()
 
 

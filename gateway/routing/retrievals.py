@@ -72,7 +72,8 @@ def _requests(site: Site, peer: Peer, row: Retrieval) -> list[Request] | None:
         if row.role == BACKFILL and _is_live(site, row) and not _has_moved(site, row):
             # Another series would change what is delivered.
             return []
-        asked = {uid: match for uid, match in series.items() if uid in (row.series or series)}
+        wanted = row.series or (_receipts(site, row).series if row.purpose == MISSING else series)
+        asked = {uid: match for uid, match in series.items() if uid in wanted}
         contents = catalogue.contents(row.study_uid, asked, peer.retrieve_with == "c-get")
     if not {one.uid for one in contents if one.count}.issuperset(row.series):
         raise NotRetrieved(f"{peer.name} no longer lists the series")

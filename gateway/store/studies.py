@@ -31,8 +31,10 @@ def add_instances(session: Session, receipts: Sequence[Receipt], quiet: timedelt
         ],
     )
     same_uid = InstanceRow.sop_uid.in_({receipt.header.sop_uid for receipt in receipts})
-    versions = session.execute(select(InstanceRow.digest, InstanceRow.study_id).where(same_uid))
-    known = dict(versions.all())
+    stored = select(InstanceRow.digest, InstanceRow.study_id, InstanceRow.systems)
+    versions = session.execute(stored.where(same_uid)).all()
+    known = {row.digest: row.study_id for row in versions}
+    senders = {row.digest: row.systems for row in versions}
     # A copy that we asked for must not hide a push that routing has yet to see.
     unseen = select(InstanceRow.digest).join(StudyRow).where(same_uid, ~InstanceRow.fetched)
     unseen = unseen.where(InstanceRow.arrival > StudyRow.routed_through)
@@ -40,7 +42,9 @@ def add_instances(session: Session, receipts: Sequence[Receipt], quiet: timedelt
     new: dict[str, dict[str, Any]] = {}
     again = []
     for arrival, (header, digest, size, sender, system, fetched, _) in enumerate(receipts, first):
-        study, latest = studies[header.study_uid], {"arrival": arrival, "fetched": fetched}
+        study, earlier = studies[header.study_uid], senders.get(digest, {})
+        senders[digest] = earlier | {sender: system or earlier.get(sender)}
+        latest = {"arrival": arrival, "fetched": fetched, "systems": senders[digest]}
         if header.accession not in ("", study.accession):
             study.accession = header.accession
         if digest in known or digest in new:
@@ -54,7 +58,6 @@ def add_instances(session: Session, receipts: Sequence[Receipt], quiet: timedelt
             "sop_uid": header.sop_uid,
             "header": header.model_dump(mode="json", exclude_defaults=True),
             "peer": sender,
-            "peer_system": system,
         }
     if new:
         session.connection().execute(insert(InstanceRow), [*new.values()])
@@ -98,6 +101,7 @@ def arrived(
     """In order of arrival, without those that were since sent again under another study.
 
     `systems` gives each peer's identifier system now, for instances that came when it had none.
+    Bytes that came from several peers are there once for each whose system is known.
     """
     later = aliased(InstanceRow)
     moved = exists().where(
@@ -112,7 +116,9 @@ def arrived(
     for row in session.scalars(rows):
         header = Header.model_validate(row.header)
         path = spool.path(header.linked.content if header.linked else row.digest)
-        instances.append(
-            Instance(header, path, row.digest, row.peer_system or systems.get(row.peer))
-        )
+        copies = [
+            Instance(header, path, row.digest, system or systems.get(peer), peer)
+            for peer, system in row.systems.items()
+        ]
+        instances += [copy for copy in copies if copy.peer_system] or copies[:1]
     return instances

@@ -4,18 +4,10 @@ import uuid
 from datetime import UTC, datetime
 from typing import Annotated, Any, ClassVar
 
-from sqlalchemy import (
-    JSON,
-    BigInteger,
-    DateTime,
-    Dialect,
-    ForeignKey,
-    Index,
-    MetaData,
-    TypeDecorator,
-    UniqueConstraint,
-)
+from sqlalchemy import JSON, BigInteger, ForeignKey, Index, MetaData, UniqueConstraint
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+from gateway.store.moments import Moment
 
 
 def now() -> datetime:
@@ -24,19 +16,6 @@ def now() -> datetime:
 
 def new_id() -> str:
     return uuid.uuid4().hex[:16]
-
-
-class Moment(TypeDecorator[datetime]):
-    """Stored as UTC without a zone, which is all that SQLite can do."""
-
-    impl = DateTime
-    cache_ok = True
-
-    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
-        return value and value.astimezone(UTC).replace(tzinfo=None)
-
-    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
-        return value and value.replace(tzinfo=UTC)
 
 
 Opaque = Annotated[str, mapped_column(primary_key=True, default=new_id)]
@@ -115,7 +94,8 @@ class InstanceRow(Base):
     sop_uid: Mapped[str] = mapped_column(index=True)
     header: Mapped[dict[str, Any]]
     peer: Mapped[str]
-    peer_system: Mapped[str | None]
+    # Each sender of these bytes, and the system that its IDs with no issuer then had.
+    systems: Mapped[dict[str, Any]]
     # Its latest receipt's audit record, which orders arrivals, and whether we had asked for it.
     arrival: Mapped[int]
     fetched: Mapped[bool] = mapped_column(default=False)
@@ -134,6 +114,8 @@ class Listing(Base):
     counts: Mapped[dict[str, Any]] = mapped_column(default=dict)
     lacking: Mapped[dict[str, Any]] = mapped_column(default=dict)
     lacking_at: Mapped[datetime | None]
+    # The `system` and `id` that it lists the study under, if those are another patient's.
+    moved_to: Mapped[dict[str, Any] | None]
     # Why what is lacking could not be fetched.
     fault: Mapped[str | None]
     # A series has grown at the peer, so its agreement no longer means the end.

@@ -137,15 +137,57 @@ def test_a_pacs_that_forwards_as_it_receives_is_given_the_quiet_period(pacs, at_
     assert ward.pass_time(hours=1).settle().case["revision"] == 1
 
 
-def test_slices_that_the_pacs_has_under_another_patient_are_not_taken(pacs, at_pacs):
+def test_slices_that_the_pacs_has_under_another_patient_do_not_complete_this_ones(pacs, at_pacs):
     study = kidney_study()
     moved = deepcopy(study)
     for dataset in moved:
         dataset.PatientID = "P2"
     pacs.upload(*moved)
     ward = forward(at_pacs("c-move"), study[3:]).settle().pass_time(seconds=6).settle()
-    assert ward.case["reason"].endswith("pacs gave instances of another patient")
-    assert held(ward) == uids(study[3:]) and ward.sent == []
+    assert (ward.case["patient_id"], ward.case["state"]) == ("P2", "held")
+    assert held(ward) == uids(study) and ward.sent == []
+
+
+def move(pacs, study, who):
+    pacs.clear()
+    for dataset in (moved := deepcopy(study)):
+        dataset.PatientID = who
+    pacs.upload(*moved)
+    return moved
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_study_that_moves_during_inference_goes_to_its_patient(pacs, at_pacs, monkeypatch, way):
+    study, replay = kidney_study(), results.replay
+    pacs.upload(*study)
+    monkeypatch.setattr(results, "replay", lambda *a: move(pacs, study, "P2") and replay(*a))
+    ward = forward(at_pacs(way).record(*kidney_record("P2")), study).settle()
+    assert [report.PatientID for report in ward.reports()] == ["P2"]
+    assert ward.case["patient_id"] == "P2"
+
+
+@pytest.mark.parametrize("ehr_is_down", [False, True])
+def test_a_moved_study_that_cannot_be_fetched_is_withdrawn(pacs, at_pacs, ehr_is_down):
+    pacs.upload(*(study := kidney_study()))
+    ward = forward(at_pacs(peer=NO_RETRIEVAL), study).settle()
+    move(pacs, study, "P2")
+    if ehr_is_down:
+        (ward.folder / "ehr/half.json").write_text("{")
+    assert statuses(ward.pass_time(seconds=31).settle()) == ["preliminary", "entered-in-error"]
+    (ward.folder / "ehr/half.json").unlink(missing_ok=True)
+    pacs.clear()
+    assert ward.pass_time(hours=2).settle().case["reason"] == (
+        "pacs now lists the study under another patient: pacs is not set to be retrieved from"
+    )
+    move(pacs, study, "P1")
+    assert ward.pass_time(hours=2).settle().case["state"] == "scored"
+
+
+@pytest.mark.parametrize("listed", ["", " P1 "])
+def test_a_list_with_no_patient_id_or_a_padded_one_moves_nothing(pacs, at_pacs, listed):
+    move(pacs, study := kidney_study(), listed)
+    ward = forward(at_pacs(), study).settle().pass_time(seconds=31).settle()
+    assert statuses(ward) == ["preliminary"] and audited(ward, "ask") == []
 
 
 def test_a_pacs_that_does_not_list_the_study_leaves_it_to_the_quiet_period(at_pacs):

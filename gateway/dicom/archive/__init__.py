@@ -116,6 +116,14 @@ class Catalogue:
                 found[study.uid] = study
         return list(found.values())
 
+    def owners(self, study: str) -> list[Header]:
+        """The study under each patient ID that the archive gives for it."""
+        if not _UID.fullmatch(study):
+            return []
+        keys = {"StudyInstanceUID": study, "PatientID": "", "IssuerOfPatientID": ""}
+        matches = [m for m in self._find("STUDY", keys) if text(m, "StudyInstanceUID") == study]
+        return [header for match in matches if (header := self._listed(match).header).patient_id]
+
     def series(self, study: str) -> dict[str, Dataset]:
         """By UID, without OncoGate's own results where the archive names their maker."""
         if not _UID.fullmatch(study):

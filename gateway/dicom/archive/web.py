@@ -85,7 +85,9 @@ class Web:
                 matches = [_dataset(item, keys) for item in page]
             except (AttributeError, TypeError, ValueError):
                 raise Outage(f"{self.peer.name} gave a match that cannot be read") from None
-            new = {str(m.get(unique)): m for m in matches if str(m.get(unique)) not in seen}
+            # An archive may hold one study under two patients.
+            named = {f"{m.get(unique)} {m.get('PatientID')}": m for m in matches}
+            new = {name: match for name, match in named.items() if name not in seen}
             if not new:
                 if more or len(page) >= PAGE:
                     raise Truncated(f"{self.peer.name} has more matches, and does not page to them")
