@@ -1,7 +1,7 @@
 """Making cases of old studies."""
 
 import time
-from datetime import date, datetime
+from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -79,9 +79,10 @@ def backfill(
         print_table(("Date", "Accession", "Patient", "Modalities", "Study"), rows)
     typer.echo(f"Studies that {job.peer.name} lists: {len(studies)}")
     _say_unknown(unknown)
+    started = datetime.now(UTC)
     if not dry_run:
         job.start(studies, actor())
-    fetched = dry_run or not wait or _follow(job)
+    fetched = dry_run or not wait or _follow(job, started)
     if not (dry_run or wait):
         typer.echo("They are queued for the service. Without --no-wait, the command follows them.")
     raise typer.Exit(0 if fetched and not unknown else 1)
@@ -119,12 +120,13 @@ def _say_unknown(unknown: list["Accession"]) -> None:
         typer.echo("Numbers are matched exactly, and a spreadsheet drops leading zeros.")
 
 
-def _follow(job: "Backfill") -> bool:
+def _follow(job: "Backfill", started: datetime) -> bool:
     """Returns whether every study came."""
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import MofNCompleteColumn, Progress
 
+    from gateway.routing.backfill import RELEASED, WITHDRAWN
     from gateway.routing.listings import DONE, FAILED, PENDING, RUNNING, SKIPPED
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -152,7 +154,10 @@ def _follow(job: "Backfill") -> bool:
         f"{count} {state.replace('_', ' ')}" for state, count in cases.most_common()
     )
     typer.echo(f"Cases: {counted or 'none'}. `oncogate cases list` shows them.")
-    typer.echo("Results are being delivered." if job.deliver else "Nothing was delivered.")
+    fates = job.results(started)
+    counted = ", ".join(f"{count} {fate}" for fate, count in fates.most_common())
+    nothing = "" if fates[RELEASED] or fates[WITHDRAWN] else " Nothing was delivered."
+    typer.echo(f"Results: {counted or 'none'}.{nothing}")
     if failures := job.failures():
         print_table(("Study", "Not fetched because"), failures[:_SHOWN])
         typer.echo("The same command tries the failed ones again.")

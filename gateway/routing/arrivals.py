@@ -1,5 +1,6 @@
 """A study that has arrived finds its patient and its routes."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 
 from sqlalchemy import or_, select, update
@@ -10,7 +11,7 @@ from gateway.logs import failure, log
 from gateway.routing import listings, rules
 from gateway.routing.join import study_key
 from gateway.routing.listings import Receipts
-from gateway.routing.roles import BACKFILL, Cause
+from gateway.routing.roles import BACKFILL, Cause, takers
 from gateway.settings import Route
 from gateway.site import Site
 from gateway.store import audit
@@ -28,6 +29,7 @@ def route(site: Site, study_id: str) -> None:
         study = load()
         series = rules.samples(study)
         verdicts = {route.name: rules.mismatch(route, series) for route in site.settings.routes}
+        wanted = takers(site, study, held, before.routed_through)
     except Exception as error:
         log.error("study.unroutable", study=study_id, **failure(error))
         with site.database.write() as session:
@@ -41,7 +43,7 @@ def route(site: Site, study_id: str) -> None:
         row = session.get_one(StudyRow, study_id)
         if row.received_at != before.received_at:
             return
-        cause = Cause.of(session, row, held)
+        cause = Cause.of(session, row, held, wanted)
         if cause.fetching:
             # Between two series it would look whole. The retrieval's end makes it due.
             row.due_at = now() + RETRY
@@ -53,12 +55,20 @@ def route(site: Site, study_id: str) -> None:
         matched = [route for route in site.settings.routes if row.routes[route.name] is None]
         for matching in matched if patient else ():
             background = row.roles.get(matching.name) == BACKFILL
-            _open_case(session, watch(session, matching, patient, background), study)
+            quiet = cause.is_backfill(row, matching.name)
+            _open_case(session, watch(session, matching, patient, background, quiet), study)
         watched = patient and session.scalar(select(Watch.id).filter_by(patient_id=patient.id))
         listings.routed(site, session, row, held, bool(watched), former not in (None, patient))
         _reject_elsewhere(session, row, held)
         for person in filter(None, {former, patient}):
-            wake_patient(session, person)
+            for each in _watches(session, person):
+                if cause.is_backfill(row, each.route):
+                    each.wake_for_backfill()
+                else:
+                    each.dormant = False
+                    each.wake()
+        for retrieval in cause.ended:
+            retrieval.unrouted = False
         names = [route.name for route in matched]
         audit.record(
             session, "route", row.id, patient=patient.id if patient else None, routes=names
@@ -85,9 +95,13 @@ def patient_row(session: Session, who: Identity) -> PatientRow:
 
 
 def watch(
-    session: Session, route: Route, patient: PatientRow | None, background: bool = False
+    session: Session,
+    route: Route,
+    patient: PatientRow | None,
+    background: bool = False,
+    quiet: bool = False,
 ) -> Watch:
-    """Watched from now, whether or not it was before."""
+    """Watched from now, unless a backfill is the cause (`quiet`) and the watch is a live one."""
     assert patient is not None
     until = now() + route.watch_for
     row = session.scalar(select(Watch).filter_by(route=route.name, patient_id=patient.id))
@@ -95,18 +109,24 @@ def watch(
         row = Watch(route=route.name, patient_id=patient.id, until=until, background=background)
         session.add(row)
         session.flush()
-    row.until, row.background = max(row.until, until), row.background and background
+    if row.background or not quiet:
+        row.until = max(row.until, until)
+    row.background &= background
     return row
 
 
 def wake_patient(session: Session, patient: PatientRow) -> None:
+    for row in _watches(session, patient):
+        row.wake()
+
+
+def _watches(session: Session, patient: PatientRow) -> Sequence[Watch]:
     """With every other ID that the EHR has merged into the same record."""
     same = [
         PatientRow.id == patient.id,
         *([PatientRow.record == patient.record] if patient.record else []),
     ]
-    for row in session.scalars(select(Watch).join(Watch.patient).where(or_(*same))):
-        row.wake()
+    return session.scalars(select(Watch).join(Watch.patient).where(or_(*same))).all()
 
 
 def _assign(row: StudyRow, cause: Cause, verdicts: dict[str, str | None]) -> None:
@@ -114,7 +134,7 @@ def _assign(row: StudyRow, cause: Cause, verdicts: dict[str, str | None]) -> Non
     weighed = {name: cause.weigh(row, name, why) for name, why in (gone | verdicts).items()}
     row.routes = {name: reason for name, (_, reason) in weighed.items()}
     row.roles = {name: role for name, (role, _) in weighed.items() if role}
-    row.sent |= cause.pushed
+    row.sent |= cause.sent
 
 
 def _reject_elsewhere(session: Session, row: StudyRow, held: Receipts) -> None:

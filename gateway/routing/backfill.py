@@ -5,15 +5,16 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 from functools import cached_property
 from typing import Any
 
-from sqlalchemy import func, select, update
+from sqlalchemy import Select, func, select, update
+from sqlalchemy.orm import Session
 
 from gateway.dicom import archive
 from gateway.errors import UsageError
-from gateway.routing import answers, arrivals
+from gateway.routing import answers, arrivals, revisions
 from gateway.routing.accessions import Accession
 from gateway.routing.listings import DONE, FAILED, PENDING, RUNNING, SKIPPED
 from gateway.routing.roles import BACKFILL
@@ -23,6 +24,8 @@ from gateway.store import audit
 from gateway.store.tables import Case, Retrieval, Revision, StudyRow, Watch, now
 
 Track = Callable[[Sequence[Any]], Iterable[Any]]
+RELEASED, WITHDRAWN = "released for delivery", "withdrawn"
+EARLIER, KEPT = "released earlier", "not released"
 
 
 @dataclass(frozen=True)
@@ -123,10 +126,16 @@ class Backfill:
         """Its cases by state, or None while any is still to be joined or scored."""
         uids = select(Retrieval.study_uid).filter_by(batch=self.id, state=DONE)
         theirs = StudyRow.uid.in_(uids)
-        watched = Watch.patient_id.in_(select(StudyRow.patient_id).where(theirs))
-        cases = select(Case).join(Case.watch).where(watched, Watch.route.in_(self._names))
+        # A join that is under way, or waits for the archive's word, is no longer due.
+        unread = select(Retrieval.id).filter_by(batch=self.id, state=DONE)
+        unread = unread.join(StudyRow, StudyRow.uid == Retrieval.study_uid).where(
+            StudyRow.patient_id == Watch.patient_id,
+            StudyRow.due_at.is_(None),
+            Retrieval.ended_at > Watch.read_at,
+        )
         unfinished = (
             (Watch.due_at <= now())
+            | unread.exists()
             | (Case.reason == arrivals.NOT_JOINED)
             | Case.revisions.any(Revision.published_at.is_(None))
             | Case.reason.startswith("fetching")
@@ -134,14 +143,32 @@ class Backfill:
         with self.site.database.read() as session:
             if session.scalar(select(StudyRow.id).where(theirs, StudyRow.due_at <= now()).limit(1)):
                 return None
-            if session.scalar(cases.where(unfinished, Watch.delay.is_(None)).limit(1)):
+            if session.scalar(self._watched().where(unfinished, Watch.delay.is_(None)).limit(1)):
                 return None
-            fetched = set(session.scalars(uids))
-            return Counter(
-                "delayed" if case.watch.delay else case.state
-                for case in session.scalars(cases)
-                if not fetched.isdisjoint(case.studies)
-            )
+            return Counter("delayed" if c.watch.delay else c.state for c in self._cases(session))
+
+    def results(self, since: datetime) -> Counter[str]:
+        """What has become of the latest result of each of its cases."""
+        fates = Counter[str]()
+        with self.site.database.read() as session:
+            for case in (case for case in self._cases(session) if case.published):
+                last = case.published[-1]
+                new = last.released and last.created_at >= since
+                if not revisions.standing(case):
+                    fates.update([WITHDRAWN] * new)
+                else:
+                    fates[RELEASED if new else EARLIER if last.released else KEPT] += 1
+        return fates
+
+    def _watched(self) -> Select[Case]:
+        uids = select(Retrieval.study_uid).filter_by(batch=self.id, state=DONE)
+        watched = Watch.patient_id.in_(select(StudyRow.patient_id).where(StudyRow.uid.in_(uids)))
+        return select(Case).join(Case.watch).where(watched, Watch.route.in_(self._names))
+
+    def _cases(self, session: Session) -> list[Case]:
+        uids = select(Retrieval.study_uid).filter_by(batch=self.id, state=DONE)
+        fetched = set(session.scalars(uids))
+        return [c for c in session.scalars(self._watched()) if not fetched.isdisjoint(c.studies)]
 
     @property
     def _names(self) -> list[str]:

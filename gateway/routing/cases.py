@@ -27,6 +27,7 @@ from inference.values import Evidence
 LONGEST_BACKOFF = timedelta(minutes=5)
 MOVED = "its study no longer belongs to this patient"
 UNREADABLE = "its evidence could not be read; see the log"
+DORMANT = "its watch has ended, and a backfill does not renew it; use `cases retry`"
 _NO_ORGAN = {"study", "record"}
 
 
@@ -58,6 +59,7 @@ def join(site: Site, watch_id: str) -> list[str]:
     with site.database.write() as session:
         watch = session.get_one(Watch, watch_id)
         watch.due_at = None
+        watch.dormant = watch.dormant and _is_left_alone(session, watch)
         if asked := _withdraw_as_asked(session, watch):
             watch.wake()
             return asked
@@ -68,7 +70,7 @@ def join(site: Site, watch_id: str) -> list[str]:
         if held.arriving or expected or route is None:
             return _without_record(site, watch_id, None)
         gathered, verdicts = _weigh(site, route, held, watch)
-        progress, verdicts = _after_fetching(route, held, gathered, verdicts)
+        progress, verdicts = _after_fetching(route, held, gathered, verdicts, watch.dormant)
     except (Outage, RuntimeDown, ModelError) as error:
         system = "ehr" if isinstance(error, Outage) else "inference"
         metrics.OUTAGES.labels(system).inc()
@@ -132,11 +134,12 @@ def _weigh(
 
 
 def _after_fetching(
-    route: Route, held: Holdings, gathered: Gathered, verdicts: list[Verdict]
+    route: Route, held: Holdings, gathered: Gathered, verdicts: list[Verdict], dormant: bool
 ) -> tuple[fetching.Progress, list[Verdict]]:
     """A case's first result waits for what is being fetched for it."""
     # An operator's link vouches for no other study under that ID.
-    asking = () if route.closed or held.patient.linked_record else verdicts
+    asking = [] if route.closed or held.patient.linked_record else verdicts
+    asking = [v for v in asking if not dormant or v.candidate.key in gathered.withheld]
     progress = held.fetching.wanted(
         route, [(v.candidate, v.decision, v.candidate.key not in gathered.withheld) for v in asking]
     )
@@ -261,18 +264,23 @@ def _apply(
             list(candidate.studies),
         )
         case.hold_key = candidate.hold_key
+        live, withheld = route.mode == "live", candidate.key in gathered.withheld
         if isinstance(decision, Unscorable):
             drafts += refuse(session, case, decision.refusal)
+        elif watch.dormant and not withheld:
+            drafts += _leave(session, case, decision, trusted)
         else:
             revisions.drop_drafts(session, case)
-            live, withheld = route.mode == "live", candidate.key in gathered.withheld
             drafts += revisions.revise(session, case, decision, live, trusted, withheld)
             case.awaiting = {
                 m.value: (now() + left).isoformat() for m, left in decision.awaiting.items()
             }
         if decision.left:
-            watch.wake(now() + decision.left)
-            watch.until = max(watch.until, now() + decision.left)
+            end = now() + decision.left
+            # What is withheld does not prolong a live watch.
+            if watch.background or not (withheld or watch.dormant) or end < watch.until:
+                watch.wake(end)
+                watch.until = max(watch.until, end)
     kept = {verdict.case.id for verdict in verdicts if verdict.case}
     for case in (cases[case.id] for case in held.cases if case.id not in kept):
         drafts += _close(session, case, verdicts, held)
@@ -281,7 +289,22 @@ def _apply(
     return drafts
 
 
+def _is_left_alone(session: Session, watch: Watch) -> bool:
+    acts = (d.at for case in gathering.cases_of(session, watch.id) for d in case.decisions)
+    return watch.until <= now() and all(at < (watch.read_at or at) for at in acts)
+
+
+def _leave(session: Session, case: Case, decision: Scorable, trusted: set[str]) -> list[Revision]:
+    """A dormant watch's live case gets no new result, but loses one that is not its patient's."""
+    if (old := revisions.standing(case)) is None:
+        return refuse(session, case, Waiting(DORMANT))
+    revisions.drop_drafts(session, case)
+    reason = revisions.cannot_be_replaced(old, decision, old.released, trusted)
+    return refuse(session, case, Withdrawn(reason)) if reason else []
+
+
 def _note_records(session: Session, watch: Watch, gathered: Gathered) -> None:
+    quiet = watch.background or watch.dormant
     for patient_id, record in gathered.records.items():
         patient = session.get_one(PatientRow, patient_id)
         audit.record(session, "look_up", watch.id, patient=patient_id, found=record is not None)
@@ -293,11 +316,12 @@ def _note_records(session: Session, watch: Watch, gathered: Gathered) -> None:
         for other in session.scalars(
             others.where(Watch.id != watch.id, Watch.route == watch.route)
         ):
-            other.wake()
+            (other.wake_for_backfill if quiet else other.wake)()
         patient.record = record
     if gathered.carrier:
         carrier = session.get_one(Watch, gathered.carrier.id)
-        carrier.until = max(carrier.until, watch.until)
+        if carrier.background or not quiet:
+            carrier.until = max(carrier.until, watch.until)
 
 
 def _close(session: Session, case: Case, verdicts: list[Verdict], held: Holdings) -> list[Revision]:

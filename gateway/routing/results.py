@@ -122,7 +122,8 @@ def _publish(site: Site, session: Session, draft: Revision) -> None:
         case.state, case.reason = "scored", None
         watch.failures, watch.delay = 0, None
         metrics.CASES.labels(watch.route, "scored").inc()
-        if route := site.settings.route(watch.route):
+        # What is withheld does not prolong a live watch.
+        if (route := site.settings.route(watch.route)) and (watch.background or not draft.withheld):
             watch.until = max(watch.until, now() + route.watch_for)
     audit.record(
         session,

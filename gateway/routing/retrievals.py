@@ -162,7 +162,7 @@ def _put_off(session: Session, row: Retrieval, error: Outage, listed: bool, paus
 def _tell(session: Session, row: Retrieval) -> None:
     study = session.scalar(select(StudyRow).filter_by(uid=row.study_uid))
     if study and row.state != SKIPPED and (study.due_at or row.state == DONE):
-        study.due_at = now()
+        study.due_at, row.ended_at, row.unrouted = now(), now(), True
     if row.purpose == MISSING:
         if (listing := session.get(Listing, row.batch)) and study and study.patient:
             listing.fault = row.error

@@ -3,6 +3,7 @@
 from sqlalchemy.orm import Session
 
 from gateway.edition import WITHDRAWN
+from gateway.routing import roles
 from gateway.routing.deciding import Scorable
 from gateway.store.tables import Case, Revision
 
@@ -37,12 +38,14 @@ def revise(
     old = standing(case)
     # A backfilled case that has become live work gets the result that it would have had.
     unchanged = old and old.fingerprint == decision.fingerprint and old.withheld <= withheld
+    if old and live and not (old.released or withheld) and roles.is_called_for(session, case, old):
+        unchanged = False
     if old and unchanged and (decision.awaiting or old.status != "preliminary"):
         return []
     # The end of a wait brings no new number, so it neither releases a shadow result nor hides one.
     released = old.released if old and unchanged else live and not withheld
     drafts = []
-    if old and not unchanged and (reason := _cannot_be_replaced(old, decision, released, trusted)):
+    if old and not unchanged and (reason := cannot_be_replaced(old, decision, released, trusted)):
         drafts = withdraw(session, case, reason)
     settled = any(
         r.status in ("final", "amended") and r.released == released for r in case.published
@@ -70,7 +73,7 @@ def slide_studies(revision: Revision) -> set[str]:
     return {slide["study_uid"] for slide in (revision.evidence or {}).get("slides", ())}
 
 
-def _cannot_be_replaced(
+def cannot_be_replaced(
     old: Revision, new: Scorable, released: bool, trusted: set[str]
 ) -> str | None:
     """Why the new result would not reach everyone who has the old one."""

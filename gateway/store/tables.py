@@ -153,6 +153,9 @@ class Retrieval(Base):
     # What arrives after that audit record, and until this time, may be the answer to it.
     moved_after: Mapped[int | None]
     open_until: Mapped[datetime | None]
+    # When it last brought its study, and whether routing has yet to see that.
+    ended_at: Mapped[datetime | None]
+    unrouted: Mapped[bool] = mapped_column(default=False)
     due_at: Mapped[datetime | None]
 
 
@@ -168,6 +171,8 @@ class Watch(Base):
     from_record: Mapped[bool] = mapped_column(default=False)
     # Only a backfill has asked for it, so live work goes first.
     background: Mapped[bool] = mapped_column(default=False)
+    # It had ended, and only a backfill has woken it since, so it makes no live result.
+    dormant: Mapped[bool] = mapped_column(default=False)
     # The searches for priors and slides that its cases want, and when the next is due.
     searches: Mapped[dict[str, Any]] = mapped_column(default=dict)
     search_at: Mapped[Due]
@@ -183,6 +188,10 @@ class Watch(Base):
 
     def wake(self, at: datetime | None = None) -> None:
         self.due_at = min(filter(None, (self.due_at, at or now())))
+
+    def wake_for_backfill(self) -> None:
+        self.dormant |= not self.background and self.due_at is None and self.until <= now()
+        self.wake()
 
 
 class Case(Base):

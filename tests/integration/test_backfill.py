@@ -1,14 +1,17 @@
 """Old studies from a real Orthanc: the same cases as live ones, and nothing sent."""
 
+from copy import deepcopy
 from datetime import date
 
 import httpx
 import pytest
+from pydicom.uid import SecondaryCaptureImageStorage, generate_uid
 
 from gateway.dicom import archive, commands
 from gateway.errors import Outage
 from gateway.routing import backfill, lesions, workflow
 from gateway.routing.accessions import Accession
+from gateway.store.tables import now
 from tests.archives import audited, forward, held, uids
 from tests.servers import Orthanc
 from tests.servers.oncogate import OncoGate
@@ -18,6 +21,7 @@ from tests.ward import KIDNEY_ROUTE, LEFT, RIGHT, Ward, kidney_record, kidney_st
 
 MARCH = (date(2020, 3, 9), date(2020, 3, 11))
 USER = "user:test"
+SHADOW = KIDNEY_ROUTE | {"mode": "shadow"}
 
 
 def queued(ward, days=MARCH, accessions=(), routes=(), deliver=False):
@@ -216,6 +220,61 @@ def test_a_backfill_adds_nothing_to_a_live_study(pacs, at_pacs):
     assert outward(backfilled(forward(at_pacs(), study[:-1]).settle())) == ([], [])
 
 
+@pytest.mark.parametrize("which", ["same study", "other study"])
+def test_a_backfill_does_not_renew_a_watch_that_has_ended(pacs, at_pacs, which):
+    study = kidney_study(day="2020-03-10" if which == "same study" else "2020-03-20")
+    other = kidney_study(day="2020-03-09", tumours=()) if which == "other study" else []
+    pacs.upload(*study, *other)
+    ward = forward(at_pacs(routes=[SHADOW]), study).settle()
+    ward.pass_time(days=200).settle().pass_time(days=200).settle().restart(routes=[KIDNEY_ROUTE])
+    before = ward.record(staged()).settle().case
+    after = backfilled(ward).cases()[0]
+    assert [after[key] for key in ("revision", "watched_until")] == [
+        before[key] for key in ("revision", "watched_until")
+    ]
+    assert outward(ward.pass_time(days=100).settle()) == ([], [])
+    ward.operator.retry(before["id"], "wanted")
+    assert len(ward.settle().reports()) == 1
+
+
+def test_a_watch_that_has_ended_still_withdraws_what_a_backfill_shows_wrong(pacs, at_pacs):
+    pacs.upload(*(study := kidney_study()))
+    ward = forward(at_pacs(), study).settle()
+    ward.pass_time(days=200).settle().pass_time(days=200).settle().erase("P1").settle()
+    assert [assessment["status"] for assessment in ward.assessments()] == ["final"]
+    assert [a["status"] for a in backfilled(ward).assessments()] == ["entered-in-error"]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"Modality": "OT", "SOPClassUID": SecondaryCaptureImageStorage},
+        {"SOPClassUID": SecondaryCaptureImageStorage},
+        {"BodyPartExamined": "CHEST"},
+    ],
+    ids=["capture", "dose report", "another route's"],
+)
+def test_a_push_that_is_no_work_for_a_route_releases_nothing_of_it(pacs, at_pacs, changes):
+    pacs.upload(*(study := kidney_study()))
+    ward, added = backfilled(at_pacs()), deepcopy(study[0])
+    added.update({"SeriesInstanceUID": generate_uid(), "SOPInstanceUID": generate_uid(), **changes})
+    pacs.upload(added)
+    forward(ward.pass_time(days=3), [added]).settle().pass_time(hours=2).settle()
+    assert ward.cases()[0]["withheld"] and outward(ward) == ([], [])
+
+
+def test_a_shadow_result_is_released_by_deliver_and_not_by_going_live(pacs, at_pacs):
+    pacs.upload(*(study := kidney_study()))
+    ward, started = forward(at_pacs(routes=[SHADOW]), study).settle(), now()
+    ward.restart(routes=[KIDNEY_ROUTE])
+    assert outward(backfilled(ward.settle())) == ([], [])
+    job = queued(ward, deliver=True)
+    assert len(ward.settle().settle().reports()) == 1 and ward.case["revision"] == 2
+    assert job.cases() == {"scored": 1} and job.results(started) == {"released for delivery": 1}
+    assert len(backfilled(ward, deliver=True, days=(date(2020, 3, 10),) * 2).reports()) == 1
+    assert job.results(now()) == {"released earlier": 1}
+
+
 def test_the_command_has_the_running_service_do_it(tmp_path, oncogate):
     service, listed = OncoGate(tmp_path / "oncogate"), tmp_path / "list.csv"
     listed.write_text("Export\n\nMRN;Accession Number\nP1;A1\nP1;007\n", "utf-8-sig")
@@ -230,7 +289,9 @@ def test_the_command_has_the_running_service_do_it(tmp_path, oncogate):
             printed = oncogate(*command, "--accessions", listed, code=1)
             assert "Not found: line 5, 007 of patient P1" in printed
             assert "Cases: 1 scored" in printed and service.assessments() == []
-            assert "Fetched: 1." in oncogate(*command, *days, "--deliver")
+            assert "Results: 1 not released. Nothing was delivered." in printed
+            printed = oncogate(*command, *days, "--deliver")
+            assert "Fetched: 1." in printed and "Results: 1 released for delivery.\n" in printed
             assert len(wait_for(lambda: pacs.instances("SR"), 90, "the report")) == 1
 
 
