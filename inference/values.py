@@ -60,11 +60,12 @@ class Mark(Value):
 
 
 class Outline(Value):
-    """One connected piece of a reader's or a model's segmentation."""
+    """One connected piece of a reader's or a model's segmentation. A model read `slices`."""
 
     mask: Mask
     side: Side | None = None
     source: Source
+    slices: tuple[str, ...] = ()
 
 
 class Scan(Value):

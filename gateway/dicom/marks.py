@@ -65,6 +65,8 @@ class Drawing:
     length_mm: float | None = None
     # The lengths in the text beside a graphic.
     captioned_mm: tuple[float, ...] = ()
+    # It comes with a value in Hounsfield units.
+    attenuation: bool = False
     # For a graphic with no words of its own: the names of its group, layer and state.
     titles: tuple[str, ...] = ()
     # Of a segment or an ROI.
@@ -86,7 +88,7 @@ class Reading:
     name: str = ""
     author: str = ""
     predecessors: frozenset[str] = frozenset()
-    # The series that it names as its sources, and the images that a presentation state is for.
+    # The series that it names as its sources, and the images that a state or a report is for.
     series: frozenset[str] = frozenset()
     images: frozenset[str] = frozenset()
     # It holds all of a reader's work on the study, so what it leaves out was deleted.

@@ -20,7 +20,7 @@ SOP_CLASSES = (
 )
 _GROUP, _FINDING, _SITE, _COMMENT = "125007", "121071", "363698007", "121106"
 _TRACKING_ID, _TRACKING_UID, _OBSERVER = "112039", "112040", "121008"
-_AREA = "42798000"
+_AREA, _ATTENUATION, _HOUNSFIELD = "42798000", "112031", ("[hnsf'U]", "HU")
 # Long axis, major axis, diameter, length, distance, path length: the first in a group is its size.
 _LENGTHS = ("103339001", "131187009", "81827009", "410668003", "121206", "121211")
 # Short, minor and perpendicular axis.
@@ -44,6 +44,9 @@ def _identify(report: Dataset) -> Reading:
         written=marks.written(report, "Content"),
         author="" if author.lower().startswith("unknown") else author,
         predecessors=marks.uids(report, "PredecessorDocumentsSequence", "ReferencedSOPInstanceUID"),
+        images=marks.uids(
+            report, "CurrentRequestedProcedureEvidenceSequence", "ReferencedSOPInstanceUID"
+        ),
         whole=any(tool.lower().startswith(_OHIF) for tool in tools),
     )
 
@@ -111,6 +114,7 @@ def _drawing(report: Dataset, group: Dataset) -> Drawing:
             drawing,
             figures=figures,
             length_mm=_millimetres(length) if length and not along else None,
+            attenuation=bool(named(_ATTENUATION)) or any(_in_hounsfield(i) for _, i in items),
             segment=_segment([item for _, item in items]),
             other="short axis" if named(*_CROSSWISE) and not (length or figures) else "",
         )
@@ -170,6 +174,12 @@ def _segment(items: list[Dataset]) -> tuple[str, int] | None:
         if numbers := values(image, "ReferencedSegmentNumber"):
             return text(image, "ReferencedSOPInstanceUID"), int(numbers[0])
     return None
+
+
+def _in_hounsfield(item: Dataset) -> bool:
+    measured = item.get("MeasuredValueSequence") or ()
+    units = (unit for each in measured for unit in each.get("MeasurementUnitsCodeSequence") or ())
+    return any(text(unit, "CodeValue") in _HOUNSFIELD for unit in units)
 
 
 def _millimetres(item: Dataset) -> float | None:

@@ -1,6 +1,6 @@
 """Puts a reader's figure in patient space, and measures it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
@@ -20,7 +20,8 @@ _SPACINGS = ("PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing",
 class Placed:
     """`points` are one, or the two ends of the long axis; none if `why` says that it has no place.
 
-    `shape` is what gave the length, if the reader stated none.
+    `shape` is what gave the length, if the reader stated none. A `probe` samples attenuation inside
+    a lesion, so its width is no size.
     """
 
     points: Array = field(default_factory=lambda: np.empty((0, 3)))
@@ -30,6 +31,7 @@ class Placed:
     frame_of_reference: str = ""
     awaited: bool = False
     why: str = ""
+    probe: bool = False
 
 
 def place(study: Study, drawing: Drawing) -> Placed:
@@ -38,7 +40,14 @@ def place(study: Study, drawing: Drawing) -> Placed:
     if not drawing.figures:
         return Placed(length_mm=stated)
     every = [_place(study, figure, stated) for figure in drawing.figures]
+    if drawing.attenuation and not drawing.captioned_mm:
+        every = [_as_probe(one) if one.shape in ("circle", "ellipse") else one for one in every]
     return max(every, key=lambda one: (one.awaited, _drawn(one.points), len(one.points)))
+
+
+def _as_probe(disc: Placed) -> Placed:
+    middle = disc.points.mean(axis=0, keepdims=True).round(3)
+    return replace(disc, points=middle, length_mm=None, shape=None, probe=True)
 
 
 def _place(study: Study, figure: Figure, stated: float | None) -> Placed:

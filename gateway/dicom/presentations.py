@@ -141,6 +141,7 @@ def _drawing(
         tracking_uid=graphic.tracking_uid,
         figures=tuple(figures),
         captioned_mm=tuple(lengths),
+        attenuation=bool(re.search(r"(?<![a-z])HU\b", said, re.I)),
         titles=() if label else tuple(filter(None, around)),
         fault=fault,
     )

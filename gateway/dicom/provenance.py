@@ -1,19 +1,23 @@
 """The instances that a result rests on, and the slices that each lesion was drawn on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 from pydicom import Dataset
 
+from gateway.dicom import measurements
 from gateway.dicom.images import StudyImages
 from gateway.dicom.pyramids import stacks
 from gateway.dicom.series import plane_affine
 from gateway.dicom.slices import MODALITIES, Slice, instance_uid, placed
+from gateway.dicom.splitting import Stack, split
 from gateway.dicom.studies import Study
 from gateway.dicom.writing import cited
 from gateway.fhir.catalogue import Catalogue
 from gateway.routing import lesions
+from inference.errors import Refusal
 from inference.geometry import Mask, to_index, transform
 from inference.values import Evidence, Mark, Outline, Result
 
@@ -56,6 +60,8 @@ class Provenance:
             names = set(self.evidence.scan.slices if self.evidence.scan else ())
             return [one for one in every if one.name in names]
         if isinstance(drawing, Outline) and drawing.source.kind == "model":
+            if names := set(drawing.slices):
+                return [one for one in every if one.name in names]
             fitting = [one for one in every if _on_grid(one, drawing.mask)]
             return fitting if len({one.frame_of_reference for one in fitting}) == 1 else []
         origin = self._seen.origin(drawing)
@@ -66,6 +72,33 @@ class Provenance:
         return [
             one for one in every if one.frame_of_reference == (origin.frame_of_reference or None)
         ]
+
+    def volume(self, image: Slice) -> Stack | None:
+        return self._volumes(image.instance.header.series_uid).get(image.name)
+
+    def is_cited(self, image: Slice, drawing: Mark | Outline | None) -> bool:
+        """The drawing's report lists an image of this slice's volume as its evidence."""
+        report = drawing and self.study and self.study.instances.get(drawing.source.reference)
+        if not report or report.header.modality != "SR":
+            return False
+        volume, listed = self.volume(image), measurements.read(report).images
+        slices = [member.slice for member in volume.members] if volume else [image]
+        return any(one.instance.header.sop_uid in listed for one in slices)
+
+    @cached_property
+    def _volumes(self) -> Callable[[str], dict[str, Stack]]:
+        every = self.study.series() if self.study else {}
+
+        @cache
+        def by_slice(uid: str) -> dict[str, Stack]:
+            try:
+                return {
+                    m.slice.name: stack for stack in split(every[uid])[0] for m in stack.members
+                }
+            except Refusal:
+                return {}
+
+        return by_slice
 
     @cached_property
     def _seen(self) -> lesions.Lesions:

@@ -351,7 +351,7 @@ concepts:
   not_a_lesion:
     sct: 367643001 14799000 59441001 396339007
     DCM: "130051"
-    words: "cyst|thrombus|lymph|\\bnod(es?|al)\\b|\\bLN\\b|metasta|\\bmets?\\b|\\bGTV[ -]?[nm]\\d*\\b|\\bbed\\b|benign|angiomyolipoma|\\b(no|not|without)\\b|\\bnon\\b(?!.(small|calcified|solid))"
+    words: "cyst(?!ic)|^(?!.*(neoplasm|tumou?r|\\bmass\\b|nodule|carcinoma|cancer|\\bRCC\\b)).*cystic|thrombus|lymph|\\bnod(es?|al)\\b|\\bLN\\b|metasta|\\bmets?\\b|\\bGTV[ -]?[nm]\\d*\\b|\\bbed\\b|benign|angiomyolipoma|\\bno\\b(?!\\.? ?\\d)|\\b(not|without)\\b|\\bnon\\b(?!.(small|calcified|solid|clear|muscle))"
   around_a_lesion:
     words: "\\b[a-z]?(CTV|PTV|ITV|PRV)|\\bIGTV|(clinical|planning|internal) target|(GTV|tumou?r)\\w* ?(\\+|plus) ?\\d|(GTV|tumou?r|mm)\\w* (margin|expan)|\\bring\\b(?!.enhanc)|peri-?tumou?r|o?edema|fiducial|\\bclip\\b|isocent|(lung|kidney|bladder|prostate|breast|body).*(- ?GTV|(\\+|&|\\b(and|minus|sub|plus)\\b) ?(GTV|tumou?r|mass))"
   elsewhere:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
-from gateway.routing import choosing
+from gateway.routing import choosing, lesions
 from gateway.settings import Route
 from inference.errors import Held, NotScored, Refusal, Waiting
 from inference.manifest import Manifest
@@ -32,18 +32,22 @@ class Scorable:
     @property
     def fingerprint(self) -> str:
         """Changes only with what the result rests on."""
-        # A late series that is passed over changes nothing.
-        notes = tuple(note for note in self.basis.notes if not choosing.is_about_the_choice(note))
+        # A late series or mark that is passed over changes nothing.
+        notes = tuple(
+            note
+            for note in self.basis.notes
+            if not (choosing.is_about_the_choice(note) or lesions.is_about_other_marks(note))
+        )
         basis = self.basis.model_copy(update={"notes": notes}).model_dump_json(
             exclude_defaults=True
         )
-        lesions = [outline.mask for outline in self.evidence.outlines]
+        masks = [outline.mask for outline in self.evidence.outlines]
         # Every line is a finding, and a segmenter's findings take their marks' sides.
         segments = self.model.manifest.segmenter
         marks = [m.side if segments else m.length_mm for m in self.evidence.marks]
         content = (
             f"{self.model.manifest.name} {self.model.manifest.version} {basis} "
-            f"{[m.bits for m in lesions]} {sorted(filter(None, marks), key=str)}"
+            f"{[m.bits for m in masks]} {sorted(filter(None, marks), key=str)}"
         )
         return hashlib.sha256(content.encode()).hexdigest()
 

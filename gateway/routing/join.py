@@ -170,13 +170,14 @@ class _OrganJoin:
             name: inputs.value(spec.feature or name, spec, about, study, self.trusted)
             for name, spec in inputs.from_record(manifest, self.history.organ).items()
         }
-        seen = candidate.seen.on(side) if side else candidate.seen
+        bilateral = {self._key("left"), self._key("right")} <= {c.key for c in self.candidates}
+        seen = candidate.seen.on(side, bilateral) if side else candidate.seen
         if seen.measured and seen.unmeasured:
             doubt = Doubt(f"{seen.unmeasured[0][1]} cannot be measured, and may be the largest")
             answers |= {m.inputs[0]: doubt for m in manifest.measures if m.of == "long_axis"}
         scan, marks, left_out = None, seen.marks, list[str]()
-        if study and manifest.step(Segment):
-            scan, marks, left_out = marked_scan(study, seen, self._rules)
+        if study and (step := manifest.step(Segment)):
+            scan, marks, left_out = marked_scan(study, seen, self._rules, step.max_slice_spacing_mm)
         elif study and manifest.segmenter:
             scan, left_out = main_scan(study, self._rules)
         slides: list[Slide] = []
@@ -222,7 +223,8 @@ class _OrganJoin:
         try:
             evidence = self.evidence(scan, manifest)
             result = outliner.run(evidence, study)
-            seen = lesions.with_model(scan.seen, result, study, self.history.chart.catalogue)
+            catalogue = self.history.chart.catalogue
+            seen = lesions.with_model(scan.seen, result, study, catalogue, evidence.scan)
             seen = replace(seen, notes=[*seen.notes, *filter(is_about_the_choice, evidence.notes)])
         except (NotScored, Waiting) as why:
             seen = replace(

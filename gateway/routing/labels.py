@@ -37,7 +37,21 @@ _SPELLINGS = {
 # Words that say nothing about the organ.
 _NEUTRAL = re.compile(
     r"\b(left|right|upper|middle|lower|lobe|pole|primary|target|index|main|new|suspicious|solid"
-    r"|malignant|volume|roi|structure|long|axis|mm|cm|[a-z])(?![a-z])|[\W\d]",
+    r"|malignant|volume|roi|structure|long|axis|mm|cm|cystic|no|[a-z])(?![a-z])|[\W\d]",
+    re.I,
+)
+# What follows is about a lesion's surroundings, unless it says what the lesion is or adds a margin.
+_BESIDE = re.compile(
+    r"\b(with(out)?|abut\w*|invad\w*|infiltrating|involving|extending|compressing|displacing"
+    r"|touching|adjacent|near|next to)\b",
+    re.I,
+)
+_ITSELF = re.compile(r"cysts?\b|benign|angiomyolipoma|enhanc|margin|expan|[CPI]TV", re.I)
+# A label that says no more than this leaves no doubt, whatever code or lesion word it has.
+_PLAINLY_ELSE = re.compile(
+    r"(GTV ?)?((simple )?cysts?|(tumou?r |vein )*(thrombus|bed)|(lymph )?nodes?|nodal|LN|[nm]|mets?"
+    r"|metastas[ie]s|angiomyolipoma"
+    r"|(benign|nodal|(lymph )?node|not?) (lesion|mass|nodule|tumou?r))",
     re.I,
 )
 
@@ -59,22 +73,60 @@ class Labels:
 
     def spelt(self, drawing: Drawing) -> Drawing:
         """With its label in the catalogue's words. One with none takes a title that tells."""
-        finding = _spelt(drawing.finding)
+        finding = self._spelt(drawing.finding)
         for title in drawing.titles:
-            titled = _spelt(Concept(text=title))
+            titled = self._spelt(Concept(text=title))
             if self.catalogue.has("lesion", titled) or self.catalogue.has("not_a_lesion", titled):
                 return replace(drawing, label=title, finding=titled)
         if drawing.gross and not self.catalogue.has("lesion", finding):
             finding = finding.model_copy(update={"text": f"GTV {finding.text or ''}".strip()})
         return replace(drawing, finding=finding)
 
+    def _spelt(self, concept: Concept) -> Concept:
+        def plain(words: str | None) -> str:
+            words = (words or "")[:_LONGEST_LABEL]
+            for pattern, spelling in _SPELLINGS.items():
+                words = re.sub(pattern, spelling, words)
+            return self._subject(words)
+
+        codings = tuple(c.model_copy(update={"display": plain(c.display)}) for c in concept.coding)
+        return Concept(coding=codings, text=plain(concept.text) or None)
+
+    def _subject(self, words: str) -> str:
+        """Of "renal mass abutting liver", the renal mass."""
+        if not (link := _BESIDE.search(words)) or _ITSELF.search(words, link.end()):
+            return words
+        head, tail = Concept(text=words[: link.start()]), Concept(text=words[link.start() :])
+        has, beside = self.catalogue.has, self.organs(tail)
+        if not has("lesion", head) or (self.organ in beside and not self.organs(head)):
+            return words
+        misleads = beside or has("not_a_lesion", tail) or has("around_a_lesion", tail)
+        return words[: link.start()].strip() if misleads else words
+
+    def may_name_lesion(self, drawing: Drawing) -> bool:
+        """It names a lesion, and does not plainly deny it too."""
+        catalogue, finding = self.catalogue, drawing.finding
+        if not self.denies(drawing):
+            return self.names_lesion(drawing)
+        for phrase in finding.phrases:
+            words = _NEUTRAL.sub(
+                lambda m: m[0] if m[0].lower() in ("no", "n", "m") else " ", phrase
+            )
+            rest = (word for word in words.split() if not self.organs(Concept(text=word)))
+            if _PLAINLY_ELSE.fullmatch(" ".join(rest)):
+                return False
+        return self._says_lesion(drawing) and not catalogue.coded("not_a_lesion", finding)
+
     def names_lesion(self, drawing: Drawing) -> bool:
         """An unlabelled line may be any length at all, so a lesion has to be called one."""
+        return self._says_lesion(drawing) and not self.denies(drawing)
+
+    def _says_lesion(self, drawing: Drawing) -> bool:
         catalogue, finding = self.catalogue, drawing.finding
         is_organ = any(catalogue.coded(f"{organ}.site", finding) for organ in catalogue.organs)
         return (
             (catalogue.coded("lesion", finding) if is_organ else catalogue.has("lesion", finding))
-            and not (drawing.other or self.denies(drawing))
+            and not drawing.other
             and not catalogue.has("around_a_lesion", finding)
         )
 
@@ -99,11 +151,25 @@ class Labels:
             return organs == {self.organ} or (self.organ in organs and self._is_generic(finding))
         return self._is_generic(finding)
 
+    def may_be_own(self, drawing: Drawing, context: Iterable[str] = ()) -> bool:
+        """This organ is among those that it names, or else among those around it."""
+        if organs := self.catalogue.organs_in(drawing.site) or self.organs(drawing.finding):
+            return self.organ in organs
+        if drawing.site.coding and not self.catalogue.sides(drawing.site):
+            return False
+        return self.is_own(drawing, context) or (
+            self.denies(drawing) and (self.organ in context or self._is_of_organ)
+        )
+
+    @cached_property
+    def _is_of_organ(self) -> bool:
+        parts = {instance.header.body_part.upper() for instance in self.study.images} - {""}
+        return bool(parts) and parts <= set(_BODY_PARTS.get(self.organ, ()))
+
     def _is_generic(self, finding: Concept) -> bool:
         """It says no more than "nodule", in a study of this organ alone."""
-        parts = {instance.header.body_part.upper() for instance in self.study.images} - {""}
         bare = all(len(_NEUTRAL.sub(" ", phrase).split()) <= 1 for phrase in finding.phrases)
-        return bare and bool(parts) and parts <= set(_BODY_PARTS.get(self.organ, ()))
+        return bare and self._is_of_organ
 
     def side(self, x: float | None, origin: Origin, *labels: Concept) -> Side | None:
         """Raises `Held` if the labels and the position disagree."""
@@ -146,14 +212,3 @@ class Labels:
         if not middles or np.abs(offsets).min() < MIDLINE_MM or np.ptp(np.sign(offsets)):
             return None
         return "left" if x > 0 else "right"
-
-
-def _spelt(concept: Concept) -> Concept:
-    def plain(words: str | None) -> str:
-        words = (words or "")[:_LONGEST_LABEL]
-        for pattern, spelling in _SPELLINGS.items():
-            words = re.sub(pattern, spelling, words)
-        return words
-
-    codings = tuple(c.model_copy(update={"display": plain(c.display)}) for c in concept.coding)
-    return Concept(coding=codings, text=plain(concept.text) or None)

@@ -1,7 +1,11 @@
 """What readers have marked or outlined as a lesion of one organ in one study."""
 
+import math
 from dataclasses import dataclass, field, replace
 
+from gateway.dicom.acquisition import acquisition
+from gateway.dicom.marks import Drawing
+from gateway.dicom.slices import Slice, instance_uid, placed
 from gateway.dicom.studies import Study
 from gateway.fhir.catalogue import Catalogue
 from gateway.routing import merging, sightings
@@ -9,12 +13,13 @@ from gateway.routing.labels import Labels, Origin
 from gateway.routing.sightings import Paper, Sighting
 from inference.errors import NotScored
 from inference.geometry import Mask
-from inference.measuring import centroid, inner_point
-from inference.values import Mark, Outline, Result, Side, Source
+from inference.measuring import centroid, inner_point, long_axis_mm
+from inference.values import Mark, Outline, Result, Scan, Side, Source
 
-__all__ = ["Lesions", "Origin", "find", "with_model"]
+__all__ = ["Lesions", "Origin", "find", "is_about_other_marks", "slices_under", "with_model"]
 
 _LISTED = 12
+_PASSED_OVER, _NONE = "Not labelled as a", "The study has marks, but none is labelled as a"
 
 
 @dataclass
@@ -29,7 +34,7 @@ class Lesions:
     organs: list[Outline] = field(default_factory=list)
     # By a mark's id or an outline's mask, or else by the reference of its source.
     origins: dict[str | Mask, Origin] = field(default_factory=dict)
-    # Lesions that were drawn with a size which cannot be read, by side and name.
+    # What may be the largest lesion, but gives no size, by side and name.
     unmeasured: list[tuple[Side | None, str]] = field(default_factory=list)
 
     def origin(self, lesion: Mark | Outline) -> Origin:
@@ -40,16 +45,34 @@ class Lesions:
     def sides(self) -> set[Side | None]:
         return {lesion.side for lesion in self.marks} | {lesion.side for lesion in self.outlines}
 
-    def on(self, side: Side | None) -> "Lesions":
+    def on(self, side: Side | None, bilateral: bool = False) -> "Lesions":
+        """A lesion with no side is taken for this one's, unless the other has a tumour too: by
+        these marks, or as `bilateral` says."""
+        sides, notes = {side, None}, list(self.notes)
+        unmeasured = [each for each in self.unmeasured if each[0] in sides]
+        if side and None in self.sides:
+            sideless = self._largest(None)
+            name = f"A lesion{f' of {sideless:g} mm' * bool(sideless)} whose side is not known"
+            if bilateral or self.sides - sides:
+                sides = {side}
+                notes.append(f"{name} was not used: both sides have a tumour")
+                unmeasured += [(None, name)] * (sideless > self._largest(side))
+            else:
+                notes.append(f"{name} is taken to be on the {side}")
         return Lesions(
-            [mark for mark in self.marks if mark.side in (side, None)],
-            [outline for outline in self.outlines if outline.side in (side, None)],
-            self.notes,
+            [mark for mark in self.marks if mark.side in sides],
+            [outline for outline in self.outlines if outline.side in sides],
+            notes,
             self.series,
             [organ for organ in self.organs if organ.side == side],
             self.origins,
-            [each for each in self.unmeasured if each[0] in (side, None)],
+            unmeasured,
         )
+
+    def _largest(self, side: Side | None) -> float:
+        sizes = [mark.length_mm or 0 for mark in self.marks if mark.side == side]
+        sizes += [long_axis_mm(outline.mask) for outline in self.outlines if outline.side == side]
+        return max(sizes, default=0)
 
     @property
     def measured(self) -> bool:
@@ -62,7 +85,7 @@ def find(study: Study, organ: str, catalogue: Catalogue) -> Lesions:
     labels = Labels(study, organ, catalogue)
     every = merging.uncorrected(sightings.papers(labels))
     sightings.look(every, labels)
-    papers, seen, removed = merging.standing(every, labels)
+    papers, seen, dropped, removed = merging.standing(every, labels)
     groups, unused = merging.merged(seen)
     found = Lesions(notes=[*(note for paper in papers for note in paper.notes), *removed, *unused])
     sided = [(group, _side(group, labels)) for group in groups]
@@ -83,26 +106,53 @@ def find(study: Study, organ: str, catalogue: Catalogue) -> Lesions:
         for drawing in paper.lost
         if drawing in paper.claims
     ]
+    for lesion in (*dropped, *_unsure(papers, seen, labels)):
+        side = labels.side(_x(lesion), lesion.origin) or labels.side(
+            None, Origin(), lesion.drawing.finding, lesion.drawing.site
+        )
+        if lesion.size > found._largest(side) or (lesion.notes and not lesion.size):
+            found.unmeasured.append((side, lesion.name))
+            if lesion not in dropped:
+                found.notes.append(f"The label of {lesion.name} may mean a {organ} lesion, or not")
     found.marks.sort(key=lambda mark: mark.id)
-    found.notes += _passed_over(papers, organ)
+    found.notes += _passed_over(papers, labels)
     return found
 
 
-def with_model(found: Lesions, result: Result, study: Study, catalogue: Catalogue) -> Lesions:
-    """Adds a segmenter's organs, and its lesions unless a reader has marked any."""
+def is_about_other_marks(note: str) -> bool:
+    """Such a note changes with every unrelated ruler, which is no new evidence."""
+    return note.startswith((_PASSED_OVER, _NONE))
+
+
+def slices_under(origin: Origin, study: Study) -> list[Slice]:
+    """The slices that a lesion was drawn on, or else all those of its series."""
+    uids = sorted(set(map(instance_uid, origin.images)) & study.instances.keys())
+    named = [one for uid in uids for one in placed(study.instances[uid])]
+    return [one for one in named if origin.images & {one.name, instance_uid(one.name)}] or [
+        one for i in study.images if i.header.series_uid in origin.series for one in placed(i)
+    ]
+
+
+def with_model(
+    found: Lesions, result: Result, study: Study, catalogue: Catalogue, scan: Scan | None
+) -> Lesions:
+    """Adds a segmenter's organs, and its lesions unless a reader has marked any. It read `scan`."""
     labels = Labels(study, result.basis.anchor.organ, catalogue)
     date = study.date and study.date.isoformat()
     source = Source(kind="model", reference=f"{result.model} version {result.version}", date=date)
     cited = {source.reference for used in result.basis.used for source in used.sources}
     images = [i.header for i in study.images if i.header.series_uid in cited]
+    slices = scan.slices if scan else ()
     origin = Origin(
-        images[0].frame_of_reference if images else "", frozenset(h.series_uid for h in images)
+        images[0].frame_of_reference if images else "",
+        frozenset(h.series_uid for h in images),
+        frozenset(slices),
     )
     organs, outlined = list[Outline](), list[Outline]()
     for finding in (finding for finding in result.findings if finding.mask):
         assert finding.mask
         side = labels.side(centroid(finding.mask)[0], origin)
-        outline = Outline(mask=finding.mask, side=side, source=source)
+        outline = Outline(mask=finding.mask, side=side, source=source, slices=slices)
         if finding.note and finding.kind != "organ" and not found.sides:
             raise NotScored("a lesion runs past the end of the scan")
         if not finding.note:
@@ -115,11 +165,29 @@ def with_model(found: Lesions, result: Result, study: Study, catalogue: Catalogu
     )
 
 
+def _unsure(papers: list[Paper], seen: list[Sighting], labels: Labels) -> list[Sighting]:
+    """What has a label in doubt, and has not been called a lesion since."""
+    found = []
+    for paper in (paper for paper in papers if paper.unsure):
+        newer = [one for one in seen if one.paper.reading.written > paper.reading.written]
+        found += [
+            lesion
+            for lesion in sightings.sight(paper, paper.unsure, labels, [])
+            if not any(merging.same(lesion, one) for one in newer)
+        ]
+        found += [Sighting(paper, d, "", notes=("lost",)) for d in paper.unsure if d in paper.lost]
+    return found
+
+
+def _x(lesion: Sighting) -> float | None:
+    if lesion.mask:
+        return centroid(lesion.mask)[0]
+    return float(lesion.points[:, 0].mean()) if lesion.placed else None
+
+
 def _side(group: list[Sighting], labels: Labels) -> Side | None:
     first = next((one for one in group if one.placed), group[0])
-    x = None
-    if first.placed:
-        x = centroid(first.mask)[0] if first.mask else first.points[:, 0].mean()
+    x = _x(first)
     sides = (labels.side(x, first.origin, one.drawing.finding, one.drawing.site) for one in group)
     return next(sides) or next(filter(None, sides), None)
 
@@ -150,7 +218,10 @@ def _add(
         found.outlines.append(Outline(mask=first.mask, side=side, source=source(first)))
         found.origins[first.mask] = first.origin
     # The reader's own point or line says where, if there is one.
-    drawn = next((one for one in group if len(one.points) and not one.awaited), first)
+    pointed = [one for one in group if len(one.points) and not one.awaited]
+    if len(pointed) > 1 and not first.size:
+        pointed.sort(key=lambda one: _thickness(one.origin, study))
+    drawn = next(iter(pointed), first)
     taken = sum(mark.id.startswith(drawn.id) for mark in found.marks) * (drawn.id in found.origins)
     mark = Mark(
         id=f"{drawn.id}-{taken}" if taken else drawn.id,
@@ -165,6 +236,14 @@ def _add(
         found.series[mark.id] = None if drawn.awaited else _series(drawn.origin, study)
 
 
+def _thickness(origin: Origin, study: Study) -> float:
+    """A point on a thinner slice is the more exact."""
+    try:
+        return acquisition(slices_under(origin, study)[0]).thickness_mm or math.inf
+    except (IndexError, NotScored):
+        return math.inf
+
+
 def _series(origin: Origin, study: Study) -> str | None:
     """The largest of the series that it was drawn on, or else of those in its space."""
     uids = [
@@ -176,19 +255,27 @@ def _series(origin: Origin, study: Study) -> str | None:
     return max(sorted(set(uids)), key=uids.count, default=None)
 
 
-def _passed_over(papers: list[Paper], organ: str) -> list[str]:
-    """By label and not by object, so that one more unlabelled ruler makes no new result."""
+def _is_anatomy(drawing: Drawing, labels: Labels) -> bool:
+    """A segment or an ROI of an organ, or of the body."""
+    finding, has = drawing.finding, labels.catalogue.has
+    if drawing.number is None or has("lesion", finding) or has("not_a_lesion", finding):
+        return False
+    return bool(labels.organs(finding)) or drawing.other.upper().endswith(("ORGAN", "EXTERNAL"))
+
+
+def _passed_over(papers: list[Paper], labels: Labels) -> list[str]:
+    """By label and not by object. Beside a lesion, an organ's outline is only to be expected."""
+    claimed = any(paper.claims for paper in papers)
     names = sorted(
         {
             sightings.quoted(drawing) + (f" ({drawing.other})" if drawing.other else "")
             for paper in papers
             for drawing in paper.others
+            if not (claimed and _is_anatomy(drawing, labels))
         }
     )
     listed = ", ".join(names[:_LISTED])
     listed += f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-    if any(paper.claims for paper in papers):
-        return [f"Not labelled as a {organ} lesion, and passed over: {listed}"] * bool(names)
-    return [f"The study has marks, but none is labelled as a {organ} lesion: {listed}"] * bool(
-        names
-    )
+    if claimed:
+        return [f"{_PASSED_OVER} {labels.organ} lesion, and passed over: {listed}"] * bool(names)
+    return [f"{_NONE} {labels.organ} lesion: {listed}"] * bool(names)

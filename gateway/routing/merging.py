@@ -26,8 +26,11 @@ def uncorrected(every: list[Paper]) -> list[Paper]:
     return [paper for paper in every if paper.uid not in named]
 
 
-def standing(every: list[Paper], labels: Labels) -> tuple[list[Paper], list[Sighting], list[str]]:
-    """The objects and the sightings that no newer one corrects, and notes on lesions removed."""
+def standing(
+    every: list[Paper], labels: Labels
+) -> tuple[list[Paper], list[Sighting], list[Sighting], list[str]]:
+    """The objects and the sightings that no newer one corrects; the lesions whose removal may not
+    have been meant; and notes on lesions removed."""
     papers, kept, removed = [], [], []
     denials: dict[Paper, list[Sighting]] = {}
     for paper in every:
@@ -43,17 +46,46 @@ def standing(every: list[Paper], labels: Labels) -> tuple[list[Paper], list[Sigh
         for lesion in paper.lesions:
             if any(_retracks(other, lesion) for other in newer):
                 continue
-            by = successor or next((p for p in kin if _takes_back(p, lesion, denials[p])), None)
+            by = (
+                [successor] if successor else [p for p in kin if _takes_back(p, lesion, denials[p])]
+            )
             if by:
-                removed.append((lesion, by))
+                meant = [p for p in by if not _starts_afresh(p, paper, denials[p])]
+                removed.append((lesion, (meant or by)[0], bool(meant)))
             else:
                 kept.append(lesion)
-    notes = [
-        f"{lesion.name} no longer counts: the {by.name} corrects it"
-        for lesion, by in removed
-        if not any(same(lesion, other) for other in kept)
+    gone = [
+        (lesion, by, sure)
+        for lesion, by, sure in removed
+        if not any(same(lesion, other) and (sure or _repeats(other, lesion)) for other in kept)
     ]
-    return papers, kept, notes
+    notes = [
+        f"{lesion.name} no longer counts: the {by.name} "
+        + ("corrects it" if sure else "leaves it out, but may not be a correction")
+        for lesion, by, sure in gone
+    ]
+    return papers, kept, [lesion for lesion, _, sure in gone if not sure], notes
+
+
+def _starts_afresh(new: Paper, old: Paper, denials: list[Sighting]) -> bool:
+    """A state with graphics that repeats none of the older one's may hold only what was added."""
+    if new.kind != "PR" or not new.reading.drawings:
+        return False
+    now, before = (
+        {(f, f.points.round(1).tobytes()) for d in paper.reading.drawings for f in d.figures}
+        for paper in (new, old)
+    )
+    again = (
+        same(one, lesion) and (one in denials or _repeats(one, lesion))
+        for one in (*new.lesions, *denials)
+        for lesion in old.lesions
+    )
+    return now.isdisjoint(before) and not any(again)
+
+
+def _repeats(new: Sighting, old: Sighting) -> bool:
+    """An arrow at a measured lesion does not."""
+    return bool(new.size) or not old.size
 
 
 def _replaces(new: Paper, old: Paper, denials: list[Sighting]) -> bool:

@@ -72,7 +72,8 @@ class Sighting:
 @dataclass(eq=False)
 class Paper:
     """One object. Its drawings are `claims` of this organ's lesions, or `others`. Of those, the
-    `denials` call what they mark something else, such as a cyst. The `lost` cannot be placed."""
+    `denials` call what they mark something else, such as a cyst, and the `unsure` may be a lesion
+    all the same. The `lost` cannot be placed."""
 
     instance: Instance
     reading: Reading
@@ -80,6 +81,7 @@ class Paper:
     claims: list[Drawing] = field(default_factory=list)
     denials: list[Drawing] = field(default_factory=list)
     others: list[Drawing] = field(default_factory=list)
+    unsure: list[Drawing] = field(default_factory=list)
     lost: list[Drawing] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -134,13 +136,16 @@ def look(every: list[Paper], labels: Labels) -> None:
     for paper in every:
         if paper.reading.fault:
             paper.notes.append(f"The {paper.name} was not used: {paper.reading.fault}")
-        named = [(drawing, labels.names_lesion(drawing)) for drawing in drawings[paper.uid]]
+        named = [(drawing, labels.may_name_lesion(drawing)) for drawing in drawings[paper.uid]]
         context = _context(paper, named, labels)
-        for drawing, is_lesion in named:
-            if is_lesion and labels.is_own(drawing, context.get(drawing.number, ())):
+        for drawing, may_be in named:
+            around = context.get(drawing.number, ())
+            if labels.names_lesion(drawing) and labels.is_own(drawing, around):
                 paper.claims.append(drawing)
                 continue
             paper.others.append(drawing)
+            if may_be and labels.may_be_own(drawing, around):
+                paper.unsure.append(drawing)
             if labels.denies(drawing):
                 paper.denials.append(drawing)
         paper.lesions = sight(paper, paper.claims, labels, paper.notes)
@@ -212,6 +217,8 @@ def _drawn(paper: Paper, drawing: Drawing, index: int, labels: Labels) -> Sighti
         if min(abs(length - said) for said in drawing.captioned_mm) > slack:
             notes.append(f"{name} gives no size: its text does not agree with its {length:g} mm")
             length = None
+    if placed.probe:
+        notes.append(f"{name} gives no size: it measures attenuation")
     if loose:
         notes.append(f"The size of {name} is the width of the {placed.shape} that was drawn")
     origin = Origin(placed.frame_of_reference)

@@ -13,6 +13,7 @@ from gateway.dicom.attention import reduced
 from gateway.dicom.provenance import Provenance
 from gateway.dicom.series import plane_affine, read_slices
 from gateway.dicom.slices import MODALITIES, Slice
+from gateway.dicom.splitting import Stack
 from gateway.dicom.studies import Study
 from gateway.edition import by_weight, lesion
 from gateway.logs import failure, log
@@ -97,19 +98,19 @@ def _of_the_scan(origins: Provenance) -> Iterator[Picture]:
     shown = [
         (each, image)
         for each in _lesions(result, origins.evidence)
-        if (image := _slice_at(each.centre, origins.under(each.drawing), each.mask))
+        if (image := _slice_at(each.centre, origins, each.drawing, each.mask))
     ]
     if shown:
         key, image = shown[0]
         series = image.instance.header.series_uid
         beside = [each for each, own in shown if own.instance.header.series_uid == series]
-        picture = draw.whole(image, key, beside)
+        picture = draw.whole(image, origins.volume(image), key, beside)
         unused = ". The model did not use it" * (Modality.IMAGING not in result.basis.modalities)
         yield replace(picture, caption=picture.caption + unused)
     for saliency in filter(None, (finding.saliency for finding in result.findings)):
         weights = saliency.heat.weights()
         peak = transform(saliency.affine, np.unravel_index(weights.argmax(), weights.shape))
-        if hottest := _slice_at(peak, origins.under(None), reach_mm=np.inf):
+        if hottest := _slice_at(peak, origins, reach_mm=np.inf):
             yield draw.heat(hottest, saliency, _SMALL if shown else _LARGE)
     for each, image in shown:
         yield draw.close(image, each, each.name if len(result.findings) > 1 else "Close view")
@@ -143,17 +144,32 @@ def _section(mask: Mask) -> Array:
 
 
 def _slice_at(
-    point: Array, slices: Sequence[Slice], mask: Mask | None = None, reach_mm: float = 2.5
+    point: Array,
+    origins: Provenance,
+    drawing: Mark | Outline | None = None,
+    mask: Mask | None = None,
+    reach_mm: float = 2.5,
 ) -> Slice | None:
-    """The nearest that shows the point; of equals, one that lies as the mask does."""
+    """One that shows the point: of a volume that the drawing's report cites, the nearest, lying as
+    the mask does, enhanced, and of a later volume, in that order."""
     fits = []
     normal = np.cross(*np.array(mask.affine)[:3, 1:3].T) if mask else np.zeros(3)
-    for one in slices:
+    for one in origins.under(drawing):
         affine = plane_affine(one.plane)
         depth, row, column = to_index(affine, point)
         if abs(depth) <= reach_mm and -1 < row < one.plane.rows and -1 < column < one.plane.columns:
-            fits.append((round(abs(depth), 1), -round(abs(float(affine[:3, 0] @ normal)), 3), one))
-    return min(fits, key=lambda fit: (*fit[:2], fit[2].name))[2] if fits else None
+            volume = origins.volume(one)
+            given = volume and volume.agreed(lambda taken: taken.contrast.given)
+            rank = (
+                not origins.is_cited(one, drawing),
+                round(abs(depth), 1),
+                -round(abs(float(affine[:3, 0] @ normal)), 3),
+                (True, None, False).index(given),
+                -volume.number if volume else 0,
+                one.name,
+            )
+            fits.append((rank, one))
+    return min(fits, key=lambda fit: fit[0])[1] if fits else None
 
 
 @dataclass(frozen=True)
@@ -161,7 +177,9 @@ class _Easel:
     organ: str
     read: Callable[[str], Array]
 
-    def whole(self, image: Slice, key: _Lesion, lesions: Sequence[_Lesion]) -> Picture:
+    def whole(
+        self, image: Slice, volume: Stack | None, key: _Lesion, lesions: Sequence[_Lesion]
+    ) -> Picture:
         view = self._cropped(image, key)
         pixels, window = self._grey(image, view)
         labels = []
@@ -174,6 +192,7 @@ class _Easel:
                 labels.append((min(right / _LARGE, 0.94), max(top / _LARGE - 0.05, 0), number))
         header = image.instance.header
         series = f' "{header.description}"' if header.description else ""
+        series += f" ({volume.label})" if volume and volume.count > 1 else ""
         kind = " ".join(filter(None, (view.plane, header.modality)))
         caption = f"{key.described} in orange. {kind}{series}{window}"
         return Picture(pixels, caption, _scale(view.side_mm), view.letters, tuple(labels))

@@ -196,7 +196,7 @@ def _drivers(explanation: Explanation, basis: Basis) -> dict[str, Any]:
     if len(ranked) > MOST_BARS:
         rest = sum(each.change for each in ranked[MOST_BARS - 1 :])
         ranked = [*ranked[: MOST_BARS - 1], Contribution(label="All others", change=rest)]
-    labels = {label: f"{label}: missing" for label in basis.missing}
+    labels = {label: _stand_in(label, basis) for label in basis.missing}
     labels |= {used.label: _DIGEST.sub("", stated(used)) for used in basis.used}
     widest = max((abs(each.change) for each in ranked), default=0) or 1
     details = {"Strongest features": explanation.features, "Pathways": explanation.pathways}
@@ -213,6 +213,15 @@ def _drivers(explanation: Explanation, basis: Basis) -> dict[str, Any]:
             if (top := _ranked(listed))
         ],
     }
+
+
+def _stand_in(label: str, basis: Basis) -> str:
+    """A missing input moves the risk only by what was put in its place."""
+    if "T stage" in label and any("tumours of this size" in each for each in basis.assumed):
+        return "T stage: estimated from size"
+    if any(each.startswith(f"{label} was imputed") for each in basis.assumed):
+        return f"{label}: estimated"
+    return f"{label}: assumed"
 
 
 def _ranked(contributions: Sequence[Contribution]) -> list[Contribution]:

@@ -86,7 +86,7 @@ def test_score_writes_the_real_kidneys_summary_in_three_forms(oncogate, shared, 
     for words in (
         *("KiTS-00000", "2003-06-29", "PRELIMINARY", "Revision 1", "kidney-survival version 1"),
         *(f"{risk} within 5 years of surgery", interval, "LOW RISK", "Right kidney tumour"),
-        *("Pathological T stage: missing", 'Axial CT "arterial"', *assumed),
+        *("T stage: estimated from size", 'Axial CT "arterial"', *assumed),
     ):
         assert words in shown
     assert assumed and shown.count(NOTICE) == 1
