@@ -154,7 +154,9 @@ def test_a_cancer_with_no_late_patient_leaves_the_others_their_report(table):
     frame.to_csv(dated := table.with_name("dated.csv"), index=False)
     recipe = recipe_with(network=QUICK)
     cohort = load_cohort(dated, recipe)
-    assert [*pipeline.evaluate_recipe(recipe, cohort, "time", (), Supplies(PATHWAYS))] == ["kidney"]
+    assert [*pipeline.evaluate_recipe(recipe, cohort, "temporal", (), Supplies(PATHWAYS))] == [
+        "kidney"
+    ]
 
 
 def test_a_misspelt_cause_column_is_refused(table):
