@@ -100,9 +100,10 @@ def commitment_failures() -> Rows:
 
 def query_keys() -> Rows:
     yield "Level", "Attribute", "Tag", "Matched on"
+    matched = ("StudyInstanceUID", *archive.MATCHING_KEYS)
     for level, keywords in archive.RETURN_KEYS.items():
         for keyword in keywords:
-            yield level, keyword, _tag(keyword), _mark(keyword in archive.MATCHING_KEYS)
+            yield level, keyword, _tag(keyword), _mark(keyword in matched)
 
 
 def stow_statuses() -> Rows:
