@@ -14,7 +14,7 @@ from gateway.dicom import (
     admission,
     archive,
     associations,
-    committing,
+    commands,
     layers,
     measurements,
     outlines,
@@ -39,7 +39,7 @@ def services() -> Rows:
     yield "SOP class", "UID", "Uses", "Provides"
     yield *_named(admission.VERIFICATION), "Yes", "Yes"
     yield "Storage", "", "Those that it creates", "Any, private ones too"
-    for uid in (committing.PUSH_MODEL, dimse.FIND, dimse.MOVE, dimse.GET):
+    for uid in (commands.STORAGE_COMMITMENT, dimse.FIND, dimse.MOVE, dimse.GET):
         yield *_named(uid), "Yes", "No"
 
 

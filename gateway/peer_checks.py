@@ -10,7 +10,7 @@ from pydicom.uid import UID
 from sqlalchemy import func, select
 
 from gateway.connecting import Unreachable, expiry, tls_context
-from gateway.dicom import archive, committing, sending, web_sending
+from gateway.dicom import archive, commands, sending, web_sending
 from gateway.dicom.archive.dimse import GET, MOVE
 from gateway.dicom.associations import NotAccepted, associated
 from gateway.errors import Outage, UsageError
@@ -122,7 +122,7 @@ def _stow(_site: Site, peer: Peer) -> str:
 
 def _commitment(site: Site, peer: Peer) -> str:
     """A report goes to the service's listener, so only its records show the way back."""
-    _offers(site, peer, committing.PUSH_MODEL, "commitment = false")
+    _offers(site, peer, commands.STORAGE_COMMITMENT, "commitment = false")
     way_back = _way_back(site, peer)
     with site.database.read() as session:
         its = Delivery.destination == peer.name

@@ -36,13 +36,18 @@ _MEASURES = {
 }
 
 
+def make_empty(out: Path) -> None:
+    """Makes the folders of a generated cohort, where nothing else is."""
+    if out.exists() and any(out.iterdir()):
+        raise UsageError(f"{out} is not empty")
+    (out / "fhir").mkdir(parents=True)
+
+
 def generate(
     out: Path, count: int, seed: int, track: Callable[[range], Iterable[int]] = iter
 ) -> None:
     """The hazard rises with the tumour's size and with nodes, and falls with haemoglobin."""
-    if out.exists() and any(out.iterdir()):
-        raise UsageError(f"{out} is not empty")
-    (out / "fhir").mkdir(parents=True)
+    make_empty(out)
     generator, rows = np.random.default_rng(seed), []
     for number in track(range(1, count + 1)):
         who = f"GEN-{number:05}"

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from pydicom import Dataset
 
+from gateway.cohorts.generating import make_empty
 from gateway.demo import phantoms, records, slides
-from gateway.errors import UsageError
 from gateway.fhir.elements import Json
 from inference.values import Modality
 
@@ -140,9 +140,7 @@ def generate(
     out: Path, count: int, seed: int, track: Callable[[range], Iterable[int]] = iter
 ) -> None:
     """The log hazard is the sum of the four signals, whether or not a patient has the modality."""
-    if out.exists() and any(out.iterdir()):
-        raise UsageError(f"{out} is not empty")
-    (out / "fhir").mkdir(parents=True)
+    make_empty(out)
     random = np.random.default_rng(seed)
     rows: list[tuple[object, ...]] = [
         ("patient_id", "prediction_date", "event", "days", "centre", "label_grade")

@@ -225,7 +225,7 @@ class _Dialogue:
             return SUCCESS
         if command.field == commands.C_STORE:
             return commands.CLASS_NOT_SUPPORTED
-        if command.field != commands.N_EVENT_REPORT or kind != admission.STORAGE_COMMITMENT:
+        if command.field != commands.N_EVENT_REPORT or kind != commands.STORAGE_COMMITMENT:
             return commands.UNRECOGNISED_OPERATION
         try:
             information = decode(BytesIO(data), syntax.is_implicit_VR, syntax.is_little_endian)

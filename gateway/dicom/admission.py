@@ -19,11 +19,12 @@ from pynetdicom.pdu_primitives import (
 from pynetdicom.presentation import PresentationContext, negotiate_as_acceptor
 
 from gateway.connecting import LEAST_TLS
+from gateway.dicom.commands import STORAGE_COMMITMENT
 from gateway.errors import UsageError
 from gateway.settings import Dicom, Peer, Tls
 
 APPLICATION_CONTEXT = UID("1.2.840.10008.3.1.1.1")
-VERIFICATION, STORAGE_COMMITMENT = UID("1.2.840.10008.1.1"), UID("1.2.840.10008.1.20.1")
+VERIFICATION = UID("1.2.840.10008.1.1")
 # Besides these, every storage class is taken, private ones too, so that no sender's job fails.
 SERVICE_CLASSES = (VERIFICATION, STORAGE_COMMITMENT)
 SERVICE_SYNTAXES = (uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian, uid.ExplicitVRBigEndian)

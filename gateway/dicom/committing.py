@@ -15,15 +15,14 @@ from pynetdicom import evt
 from pynetdicom.association import Association
 
 from gateway.dicom.associations import associated
+from gateway.dicom.commands import PROCESSING_FAILURE, STORAGE_COMMITMENT
 from gateway.errors import Outage
 from gateway.settings import Peer
 
-PUSH_MODEL = UID("1.2.840.10008.1.20.1")
 WELL_KNOWN_INSTANCE = UID("1.2.840.10008.1.20.1.1")
 REQUEST_ACTION = 1
 # How long the request's association stays open for the report.
 REPORT_WAIT_S = 3.0
-PROCESSING_FAILURE = 0x0110
 
 # SOP class and instance.
 Reference = tuple[str, str]
@@ -78,12 +77,12 @@ def request(
         return reported(event.event_information), None
 
     handlers = [(evt.EVT_N_EVENT_REPORT, on_report)]
-    with associated(own_title, peer, [PUSH_MODEL], handlers=handlers) as association:
+    with associated(own_title, peer, [STORAGE_COMMITMENT], handlers=handlers) as association:
         # pynetdicom serves a report on a thread of its own, whose answer would race our release.
         inbox: SimpleQueue[tuple[Any, int]] = SimpleQueue()
         association._serve_request = lambda *message: inbox.put(message)  # type: ignore[method-assign]
         reply, _ = association.send_n_action(
-            action, REQUEST_ACTION, PUSH_MODEL, WELL_KNOWN_INSTANCE
+            action, REQUEST_ACTION, STORAGE_COMMITMENT, WELL_KNOWN_INSTANCE
         )
         if (status := reply.get("Status")) != 0:
             said = "no answer" if status is None else f"status {status:04X}"

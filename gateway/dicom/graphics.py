@@ -11,7 +11,6 @@ from gateway.dicom.headers import text
 from gateway.dicom.marks import Shape, Unusable
 from inference.geometry import Array
 
-GRAPHIC_TYPES = ("POINT", "POLYLINE", "INTERPOLATED", "CIRCLE", "ELLIPSE")
 # An arrow's first point is its tip (PS3.3 C.10.5.1.3.11).
 COMPOUND_TYPES = {
     "ARROW": "POINT",

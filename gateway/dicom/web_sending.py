@@ -10,6 +10,7 @@ from pydicom.uid import UID, ImplicitVRLittleEndian
 
 from gateway.connecting import Busy, Unreachable
 from gateway.dicom import storing, web_client
+from gateway.dicom.commands import PROCESSING_FAILURE
 from gateway.dicom.storing import Caveat, NotUnderstood
 from gateway.errors import Outage
 from gateway.settings import Peer
@@ -18,7 +19,6 @@ from gateway.settings import Peer
 _STORED, _FAILED, _OTHER_FAILURES = "00081199", "00081198", "0008119A"
 _INSTANCE, _FAILURE, _WARNING = "00081155", "00081197", "00081196"
 _ORIGINAL, _MODIFIED = "04000561", "04000550"
-_PROCESSING_FAILURE = 0x0110
 
 
 def syntaxes(dataset: Dataset) -> list[UID]:
@@ -36,7 +36,7 @@ def store(client: httpx.Client, peer: Peer, dataset: Dataset, syntax: UID) -> Ca
     try:
         for item in _values(answer, _FAILED) + _values(answer, _OTHER_FAILURES):
             if _values(item, _INSTANCE) in ([uid], []):
-                raise storing.failure(peer, dataset, _status(item, _FAILURE, _PROCESSING_FAILURE))
+                raise storing.failure(peer, dataset, _status(item, _FAILURE, PROCESSING_FAILURE))
         web_client.check(peer, reply)
         for item in _values(answer, _STORED):
             if _values(item, _INSTANCE) == [uid]:

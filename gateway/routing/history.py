@@ -70,7 +70,7 @@ class History:
         """
         if not self.chart.catalogue.radical or self.organ not in ("bladder", "prostate"):
             return False
-        when, samplings = fact.when or SOME_TIME, self.chart.samplings(self.organ)
+        when, samplings = fact.when or SOME_TIME, self._samplings
         days = [o.when.first for o in self.operations if o.when]
         if not days:
             for reported in (o.when.first for o in self._named_operations if o.when):
@@ -123,6 +123,10 @@ class History:
             f for f in self.chart.specimens if f.site.specimen == "resection" and f.site.organs
         ]
         return [fact for fact in staged + reports if not self.sampled(fact)]
+
+    @cached_property
+    def _samplings(self) -> list[Fact]:
+        return self.chart.samplings(self.organ)
 
     @cached_property
     def _named_operations(self) -> list[Fact]:

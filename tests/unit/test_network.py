@@ -14,7 +14,8 @@ from pynetdicom import AE, build_role
 from structlog.testing import capture_logs
 
 from gateway.dicom import listener
-from gateway.dicom.admission import STORAGE_COMMITMENT, VERIFICATION
+from gateway.dicom.admission import VERIFICATION
+from gateway.dicom.commands import STORAGE_COMMITMENT
 from gateway.errors import UsageError
 from tests.caller import (
     CT,
